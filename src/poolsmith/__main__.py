@@ -1,0 +1,3 @@
+from poolsmith.cli.main import main
+
+main()

@@ -1,0 +1,1 @@
+"""The public functions and operators, and the intake of users' arrays."""

@@ -1,0 +1,146 @@
+"""The array functions. Each is the `array` dialect's operator of the same name."""
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from poolsmith.api.operator import Operator
+from poolsmith.core.cache import BoundedCache
+from poolsmith.dialects.registry import define
+
+Sizes: TypeAlias = int | Sequence[int]
+Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
+
+_operators: BoundedCache[str, Operator] = BoundedCache(256)
+
+
+def _operator(name: str, **attributes: Any) -> Operator:
+    # The text is the key because it takes lists, and tells 2 from 2.0 and 1 from True.
+    key = f"{name}{tuple(attributes.values())}"
+    return _operators.get(key) or _operators.add(
+        key, Operator(define("array", name, (), attributes))
+    )
+
+
+def max_pool(
+    x: Any,
+    kernel: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+    layout: str | None = None,
+    out: Any = None,
+) -> Any:
+    """`max_pool(x, 3, 2, 1)`: the maximum of each window. NaN propagates; padding never wins.
+
+    `stride` defaults to `kernel`. `padding` is an int, "same", "valid", or one entry per axis,
+    each an int or a (before, after) pair. `layout` names the axes, as in "NHWC"; D, H and W are
+    pooled. With `return_indices` the result is (values, int64 indices within one plane).
+    """
+    return _operator(
+        "max_pool",
+        kernel=kernel,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        ceil_mode=ceil_mode,
+        layout=layout,
+    )(x, return_indices=return_indices, out=out)
+
+
+def avg_pool(
+    x: Any,
+    kernel: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor: int | None = None,
+    layout: str | None = None,
+    out: Any = None,
+) -> Any:
+    """`avg_pool(x, 2)`: the mean of each window, with the geometry of `max_pool`.
+
+    Padding counts as zeros unless `count_include_pad` is false; `divisor` replaces the count.
+    Integer results round to nearest, ties to even, and saturate.
+    """
+    return _operator(
+        "avg_pool",
+        kernel=kernel,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        ceil_mode=ceil_mode,
+        count_include_pad=count_include_pad,
+        divisor=divisor,
+        layout=layout,
+    )(x, out=out)
+
+
+def lp_pool(
+    x: Any,
+    p: float,
+    kernel: Sizes,
+    stride: Sizes | None = None,
+    padding: Padding = 0,
+    *,
+    dilation: Sizes = 1,
+    ceil_mode: bool = False,
+    layout: str | None = None,
+    out: Any = None,
+) -> Any:
+    """`lp_pool(x, 2, 3)`: `sum(abs(x) ** p) ** (1 / p)` over each window."""
+    return _operator(
+        "lp_pool",
+        p=p,
+        kernel=kernel,
+        stride=stride,
+        padding=padding,
+        dilation=dilation,
+        ceil_mode=ceil_mode,
+        layout=layout,
+    )(x, out=out)
+
+
+def adaptive_max_pool(
+    x: Any,
+    size: int | Sequence[int | None],
+    *,
+    return_indices: bool = False,
+    layout: str | None = None,
+    out: Any = None,
+) -> Any:
+    """`adaptive_max_pool(x, (7, 7))`: maxima over windows chosen to give that size."""
+    op = _operator("adaptive_max_pool", size=size, layout=layout)
+    return op(x, return_indices=return_indices, out=out)
+
+
+def adaptive_avg_pool(
+    x: Any, size: int | Sequence[int | None], *, layout: str | None = None, out: Any = None
+) -> Any:
+    """`adaptive_avg_pool(x, (7, 7))`: means over windows chosen to give that size."""
+    return _operator("adaptive_avg_pool", size=size, layout=layout)(x, out=out)
+
+
+def global_max_pool(x: Any, *, layout: str | None = None, out: Any = None) -> Any:
+    """`global_max_pool(x)`: the maximum of each plane. Pooled axes stay, with length 1."""
+    return _operator("global_max_pool", layout=layout)(x, out=out)
+
+
+def global_avg_pool(x: Any, *, layout: str | None = None, out: Any = None) -> Any:
+    """`global_avg_pool(x)`: the mean of each plane. Pooled axes stay, with length 1."""
+    return _operator("global_avg_pool", layout=layout)(x, out=out)
+
+
+def max_unpool(
+    values: Any, indices: Any, size: Sizes, *, layout: str | None = None, out: Any = None
+) -> Any:
+    """`max_unpool(values, indices, (8, 8))`: zeros of that size, with each value at its index.
+
+    Where an index appears twice, the last value in scan order wins.
+    """
+    return _operator("max_unpool", size=size, layout=layout)(values, indices, out=out)

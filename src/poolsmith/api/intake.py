@@ -1,0 +1,110 @@
+"""Users' arrays as NumPy views, and results as the user's kind of array."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from poolsmith.core.dtypes import BFLOAT16, Array, element_type
+from poolsmith.core.errors import PoolingError
+from poolsmith.core.pool import Spec
+
+_DLPACK_CPU = 1
+_OVERLAP_EFFORT = 100_000
+
+
+def is_instance(value: object, module: str, name: str) -> bool:
+    """Recognise a framework's type without importing the framework."""
+    kind = getattr(sys.modules.get(module), name, None)
+    return kind is not None and isinstance(value, kind)
+
+
+def as_array(value: Any, name: str) -> Array:
+    """A view of `value` wherever it has memory to view."""
+    if is_instance(value, "numpy.ma", "MaskedArray"):
+        raise PoolingError(
+            f"{name} is a masked array, whose mask would be ignored: pass {name}.filled(...)"
+        )
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
+    if is_instance(value, "torch", "Tensor"):
+        return _from_torch(value, name)
+    try:
+        if not hasattr(value, "__dlpack__"):
+            return np.asarray(value)
+        if (device := value.__dlpack_device__()[0]) == _DLPACK_CPU:
+            return np.from_dlpack(value)
+    except (ValueError, TypeError, BufferError, RuntimeError) as error:
+        raise PoolingError(f"{name} cannot be read as an array: {error}") from error
+    raise PoolingError(f"{name} is on DLPack device type {int(device)}: it must be on the CPU")
+
+
+def like(template: object, result: Array) -> Any:
+    """`result` as the same kind of array as `template`, without a copy."""
+    if not is_instance(template, "torch", "Tensor"):
+        return result
+    torch = sys.modules["torch"]
+    if result.dtype == BFLOAT16:
+        return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(result)
+
+
+def check_specs(names: Sequence[str], found: Sequence[Spec], wanted: Sequence[Spec]) -> None:
+    for name, (shape, dtype), spec in zip(names, found, wanted, strict=True):
+        if shape != spec.shape:
+            raise PoolingError(f"{name} has shape {shape}: it must have shape {spec.shape}")
+        if element_type(dtype) != spec.dtype:
+            raise PoolingError(f"{name} has dtype {dtype}: it must have dtype {spec.dtype}")
+
+
+def as_outputs(out: Any, inputs: Sequence[Array]) -> tuple[Array, ...]:
+    """Views of `out`, one array or a pair, once it is known that they can be written."""
+    arrays: list[Array] = []
+    for value in out if isinstance(out, tuple | list) else (out,):
+        if not hasattr(value, "__dlpack__"):
+            raise PoolingError(f"out holds a {type(value).__name__}: it must be an array")
+        array = as_array(value, "out")
+        if not array.flags.writeable:
+            raise PoolingError("out is read-only: it must be writable")
+        if _overlaps_itself(array):
+            raise PoolingError(f"out has strides {array.strides}: its cells must not overlap")
+        if any(_overlap(array, other) for other in (*inputs, *arrays)):
+            raise PoolingError("out overlaps an input or another output: it needs its own memory")
+        arrays.append(array)
+    return tuple(arrays)
+
+
+def _from_torch(tensor: Any, name: str) -> Array:
+    torch = sys.modules["torch"]
+    if tensor.requires_grad:
+        raise PoolingError(
+            f"{name} requires a gradient, which this call would lose: "
+            f"use poolsmith.torch, or pass {name}.detach()"
+        )
+    if not tensor.is_cpu:
+        raise PoolingError(f"{name} is on device {tensor.device}: it must be on the CPU")
+    try:
+        if tensor.dtype == torch.bfloat16:
+            return np.asarray(tensor.resolve_neg().view(torch.int16).numpy()).view(BFLOAT16)
+        return np.asarray(tensor.resolve_neg().numpy())
+    except (TypeError, RuntimeError) as error:
+        raise PoolingError(f"{name} ({tensor.dtype}) cannot be pooled: {error}") from error
+
+
+def _overlap(a: Array, b: Array) -> bool:
+    try:
+        return bool(np.shares_memory(a, b, max_work=_OVERLAP_EFFORT))  # type: ignore[arg-type]
+    except np.exceptions.TooHardError:
+        return True
+
+
+def _overlaps_itself(array: Array) -> bool:
+    if array.flags.forc:
+        return False
+    reach = array.itemsize
+    for stride, length in sorted(zip(map(abs, array.strides), array.shape, strict=True)):
+        if length > 1 and stride < reach:
+            return True
+        reach += stride * (length - 1)
+    return False

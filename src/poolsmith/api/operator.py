@@ -1,0 +1,186 @@
+"""Operators: a dialect's attributes, ready to be called on arrays."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from poolsmith import kernels, reference
+from poolsmith.api import intake
+from poolsmith.core.cache import BoundedCache
+from poolsmith.core.dtypes import Array, Shape, element_type
+from poolsmith.core.errors import PoolingError
+from poolsmith.core.operations import Gradient, Operation
+from poolsmith.core.pool import Pool, Spec
+from poolsmith.core.quant import Quant
+from poolsmith.dialects.definition import Call, Definition
+from poolsmith.dialects.registry import define
+from poolsmith.dialects.text import from_text, to_text
+
+_Runner = Callable[..., tuple[Array, ...]]
+_Describe = Callable[..., Operation]
+
+_runners: BoundedCache[tuple[Any, ...], _Runner] = BoundedCache(1024)
+
+
+class Operator:
+    """One operator of one dialect. Make it with `poolsmith.operator` or `poolsmith.parse`."""
+
+    def __init__(self, definition: Definition) -> None:
+        self._definition = definition
+        self._text = to_text(definition)
+
+    def __call__(
+        self,
+        *inputs: Any,
+        return_indices: bool = False,
+        input_quant: Quant | None = None,
+        output_quant: Quant | None = None,
+        out: Any = None,
+    ) -> Any:
+        """Run the compiled kernels. The result is an array, or a tuple of them."""
+        options = (return_indices, input_quant, output_quant)
+        return self._run(self._forward, self._definition.input_names, inputs, options, out)
+
+    def reference(
+        self,
+        *inputs: Any,
+        return_indices: bool = False,
+        input_quant: Quant | None = None,
+        output_quant: Quant | None = None,
+        out: Any = None,
+    ) -> Any:
+        """The same call, through the plain NumPy reference."""
+        arrays = _arrays(self._definition.input_names, inputs)
+        operation = self._forward(_specs(arrays), return_indices, input_quant, output_quant)
+        if out is None:
+            results = reference.run(operation, *arrays)
+            return _wrapped(inputs[0], results)
+        targets = intake.as_outputs(out, arrays)
+        _check_outputs(operation, targets)
+        for target, result in zip(targets, reference.run(operation, *arrays), strict=True):
+            target[...] = result
+        return _given(out)
+
+    def backward(self, grad: Any, x: Any, *, indices: Any = None, out: Any = None) -> Any:
+        """The gradient with respect to `x`. A max pool's `indices` save finding them again."""
+        inputs = (x, grad) if indices is None else (x, grad, indices)
+        return self._run(self._backward, ("x", "grad", "indices")[: len(inputs)], inputs, (), out)
+
+    def output_shape(self, shape: Sequence[int]) -> Shape:
+        """The shape of the first output, given that of the first input."""
+        return self._describe(shape).outputs[0].shape
+
+    def __repr__(self) -> str:
+        return self._text
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Operator) and self._definition == other._definition
+
+    def __hash__(self) -> int:
+        return hash(self._definition)
+
+    def _describe(self, shape: Any, dtype: Any = "float32", **options: Any) -> Operation:
+        """The core description; `options` are those of `Call.checked`."""
+        return self._definition.describe(Call.checked(shape, dtype, **options))
+
+    def _forward(
+        self,
+        specs: Sequence[Spec],
+        return_indices: bool,
+        input_quant: Quant | None,
+        output_quant: Quant | None,
+    ) -> Operation:
+        operation = self._describe(
+            *specs[0],
+            others=tuple(specs[1:]),
+            return_indices=return_indices,
+            input_quant=input_quant,
+            output_quant=output_quant,
+        )
+        if return_indices and len(operation.outputs) == 1:
+            raise PoolingError(f"return_indices=True: {self} has no indices to return")
+        intake.check_specs(self._definition.input_names, specs, operation.inputs)
+        return operation
+
+    def _backward(self, specs: Sequence[Spec]) -> Operation:
+        has_indices = len(specs) == 3
+        pool = self._describe(*specs[0], return_indices=has_indices)
+        if not isinstance(pool, Pool):
+            raise PoolingError(f"{self} has no backward: only max, average and Lp pools do")
+        if has_indices and pool.numbering is None:
+            raise PoolingError(f"indices were given, but {self} has none")
+        gradient = Gradient(pool if has_indices else replace(pool, numbering=None))
+        intake.check_specs(("x", "grad", "indices")[: len(specs)], specs, gradient.inputs)
+        return gradient
+
+    def _run(
+        self,
+        describe: _Describe,
+        names: Sequence[str],
+        inputs: Sequence[Any],
+        options: tuple[Any, ...],
+        out: Any,
+    ) -> Any:
+        plain = len(inputs) == 1 == len(names) and type(inputs[0]) is np.ndarray
+        arrays = inputs if plain else _arrays(names, inputs)
+        targets = () if out is None else intake.as_outputs(out, arrays)
+        key = (self._text, len(arrays), options)
+        for array in (*arrays, *targets):
+            key += (array.shape, array.strides, array.dtype)
+        try:
+            runner = _runners.get(key)
+        except TypeError:  # an unhashable option, which describing refuses by name
+            runner = None
+        if runner is None:
+            operation = describe(_specs(arrays), *options)
+            if out is not None:
+                _check_outputs(operation, targets)
+            runner = _runners.add(key, kernels.prepare(operation, arrays, targets or None))
+        results = runner(*arrays, *targets)
+        if out is not None:
+            return _given(out)
+        return results[0] if plain and len(results) == 1 else _wrapped(inputs[0], results)
+
+
+def operator(dialect: str, name: str, /, *args: Any, **attributes: Any) -> Operator:
+    """`operator("onnx", "MaxPool", kernel_shape=[3, 3])`: a framework's own names and defaults."""
+    return Operator(define(dialect, name, args, attributes))
+
+
+def parse(text: str) -> Operator:
+    """`parse("max_pool(3, stride=2)")`: an operator from the text that it prints as."""
+    return Operator(from_text(text))
+
+
+def _arrays(names: Sequence[str], inputs: Sequence[Any]) -> list[Array]:
+    if len(inputs) != len(names):
+        raise PoolingError(
+            f"the operator takes {len(names)} input(s) ({', '.join(names)}), "
+            f"but {len(inputs)} were given"
+        )
+    return list(map(intake.as_array, inputs, names))
+
+
+def _specs(arrays: Sequence[Array]) -> list[Spec]:
+    return [Spec(array.shape, element_type(array.dtype)) for array in arrays]
+
+
+def _check_outputs(operation: Operation, targets: Sequence[Array]) -> None:
+    if len(targets) != len(operation.outputs):
+        wanted = "one array" if len(operation.outputs) == 1 else "a pair (values, indices)"
+        raise PoolingError(f"out holds {len(targets)} array(s): it must be {wanted}")
+    names = ("out",) if len(targets) == 1 else ("out[0]", "out[1]")
+    intake.check_specs(names, [Spec(t.shape, t.dtype) for t in targets], operation.outputs)
+
+
+def _given(out: Any) -> Any:
+    if isinstance(out, tuple | list):
+        return tuple(out) if len(out) > 1 else out[0]
+    return out
+
+
+def _wrapped(template: object, results: Sequence[Array]) -> Any:
+    wrapped = tuple(intake.like(template, result) for result in results)
+    return wrapped if len(wrapped) > 1 else wrapped[0]

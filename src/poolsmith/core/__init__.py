@@ -1,0 +1,1 @@
+"""The framework-free description of pooling, which everything else reads."""

@@ -1,0 +1,83 @@
+"""The last step of a reduction: from a window's maximum or total to the stored result."""
+
+import math
+
+import numpy as np
+
+from poolsmith.core.dtypes import Array, is_float, working_float
+from poolsmith.core.pool import Max, Norm, Pool
+from poolsmith.core.quant import Ties
+
+
+def along(axis: int, rank: int, values: Array) -> Array:
+    """A vector shaped to broadcast along one axis."""
+    return values.reshape([-1 if a == axis else 1 for a in range(rank)])
+
+
+def divisors(pool: Pool, dtype: type = float) -> Array:
+    """Each window's divisor, shaped to broadcast over the output; 1 where it would be 0."""
+    if pool.divisor is not None:
+        return np.array(pool.divisor).astype(dtype)
+    rank = len(pool.shape)
+    pairs = zip(pool.axes, pool.windows, strict=True)
+    tables = [along(axis, rank, np.maximum(w.divisors(), 1).astype(dtype)) for axis, w in pairs]
+    return np.asarray(math.prod(tables))
+
+
+def fill_empty(pool: Pool, result: Array, value: float | None) -> None:
+    """Write `value` over the outputs whose windows hold no cell."""
+    if pool.empty is not None:
+        for axis, windows in zip(pool.axes, pool.windows, strict=True):
+            for run in windows.empty():
+                result.swapaxes(0, axis)[run.start : run.stop] = value
+
+
+def finish(pool: Pool, reduced: Array) -> Array:
+    """The pool's values, given each window's maximum or its `Totals`."""
+    with np.errstate(all="ignore"):
+        if is_float(pool.dtype):
+            values = np.clip(_real_values(pool, reduced), *pool.bounds)
+            result = values.astype(working_float(pool.dtype)).astype(pool.dtype)
+        else:
+            result = _integer_values(pool, reduced).astype(pool.dtype)
+    fill_empty(pool, result, pool.empty)
+    return result
+
+
+def _real_values(pool: Pool, reduced: Array) -> Array:
+    reduction, ratio = pool.reduction, pool.rounding.ratio
+    values = reduced.astype(float)
+    if isinstance(reduction, Max):
+        return (values - pool.rounding.input_zero) * ratio
+    if isinstance(reduction, Norm):
+        # A total that the working type cannot hold overflows, as it does in the kernels.
+        totals = values.astype(working_float(pool.dtype)).astype(float)
+        return np.asarray((totals / divisors(pool) * reduction.gain) ** (1 / reduction.p) * ratio)
+    return np.asarray(values * ratio / divisors(pool))
+
+
+def _integer_values(pool: Pool, reduced: Array) -> Array:
+    rounding = pool.rounding
+    if isinstance(pool.reduction, Max) and rounding.keeps_codes:
+        return reduced if pool.limits is None else np.clip(reduced, *pool.bounds)
+    small = reduced.dtype != object and pool.dtype.itemsize < 8
+    if isinstance(pool.reduction, Max | Norm) or rounding.ratio != 1:
+        # Beyond 2**65 everything saturates, and NaN (a root of a negative total) gives 0.
+        values = np.clip(np.nan_to_num(_real_values(pool, reduced)), -(2.0**65), 2.0**65)
+        floor = np.floor(values)
+        rounded = floor + _rounds_up(rounding.ties, floor, 2 * (values - floor), 1)
+        if not small:
+            rounded = np.frompyfunc(int, 1, 1)(rounded)
+    else:
+        small = small and abs(divisors(pool)).max(initial=0) < 2**61
+        divisor = divisors(pool, int if small else object)
+        total = np.where(divisor < 0, -reduced, reduced).astype(divisor.dtype)
+        floor = total // abs(divisor)
+        excess = 2 * (total % abs(divisor))
+        rounded = floor + _rounds_up(rounding.ties, floor, excess, abs(divisor))
+    return np.asarray(np.clip(rounded + rounding.output_zero, *pool.bounds))
+
+
+def _rounds_up(ties: Ties, floor: Array, twice_rest: Array, unit: Array | int) -> Array:
+    at_tie = {"even": floor % 2 == 1, "away": floor >= 0, "up": True}[ties]
+    return np.asarray((twice_rest > unit) | ((twice_rest == unit) & at_tie))

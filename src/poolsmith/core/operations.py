@@ -1,0 +1,189 @@
+"""The operations that are built on a pool's windows, beside the pool itself."""
+
+import math
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import numpy as np
+
+from poolsmith.core.dtypes import DType, Shape, is_float
+from poolsmith.core.errors import PoolingError
+from poolsmith.core.pool import Max, Norm, Numbering, Pool, Spec, resized
+from poolsmith.core.windows import PerPlane, Sliding
+
+
+@dataclass(frozen=True)
+class Unpool:
+    """Inputs: values and indices, of one shape. Output: each value at its index.
+
+    An index outside its scope is refused. In window scope, one that names padding is dropped.
+    """
+
+    shape: Shape
+    dtype: DType
+    axes: tuple[int, ...]
+    size: Shape
+    """The lengths of the output's pooled axes."""
+    numbering: Numbering
+    windows: tuple[Sliding, ...] = ()
+    """For window scope: the windows over `size`."""
+    frame: Shape | None = None
+    """The lengths in which indices count, if not `size`; the far ends are cropped or filled."""
+    add: bool = False
+    """Whether values with one index are summed. Otherwise the last in scan order wins."""
+    fill: int = 0
+
+    @property
+    def output_shape(self) -> Shape:
+        return resized(self.shape, self.axes, self.size)
+
+    @property
+    def inputs(self) -> tuple[Spec, ...]:
+        return Spec(self.shape, self.dtype), Spec(self.shape, self.numbering.dtype)
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        return (Spec(self.output_shape, self.dtype),)
+
+    @property
+    def numbered_shape(self) -> Shape:
+        """The shape whose places the indices name."""
+        if self.numbering.scope == "window":
+            return resized(self.shape, self.axes, [windows.kernel for windows in self.windows])
+        return resized(self.shape, self.axes, self.frame or self.size)
+
+    def out_of_range(self, lowest: int, highest: int) -> PoolingError | None:
+        """The refusal of indices with these extremes, if they deserve one."""
+        _, places = self.numbering.weights(self.numbered_shape, self.axes)
+        if lowest >= 0 and highest < places:
+            return None
+        return PoolingError(
+            f"indices holds {lowest if lowest < 0 else highest}, out of range: an index within "
+            f"this {self.numbering.scope} is from 0 to {places - 1}"
+        )
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """Inputs: x, the gradient of the pool's output, and its indices if it has a numbering.
+
+    Output: the gradient with respect to x. Clamped outputs and empty windows pass none back.
+    """
+
+    pool: Pool
+
+    def __post_init__(self) -> None:
+        if not is_float(self.pool.dtype):
+            raise PoolingError(f"dtype {self.pool.dtype} has no gradient: use a float type")
+
+    @property
+    def inputs(self) -> tuple[Spec, ...]:
+        return *self.pool.inputs, *self.pool.outputs
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        return self.pool.inputs
+
+    def routing(self) -> Unpool:
+        """For a max pool with a numbering: the unpooling that carries the gradient back."""
+        pool = self.pool
+        assert pool.numbering is not None
+        size = tuple(windows.size for windows in pool.windows)
+        windows = tuple(windows for windows in pool.windows if isinstance(windows, Sliding))
+        return Unpool(
+            pool.output_shape, pool.dtype, pool.axes, size, pool.numbering, windows, add=True
+        )
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Input: x. Output: 1 at each window's maximum, else 0, over the windows' whole extent.
+
+    The pool is a max pool whose windows start at 0 and abut.
+    """
+
+    pool: Pool
+
+    @property
+    def inputs(self) -> tuple[Spec, ...]:
+        return self.pool.inputs
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        extent = [windows.count * windows.longest for windows in self.pool.windows]
+        return (Spec(resized(self.pool.shape, self.pool.axes, extent), self.pool.dtype),)
+
+
+@dataclass(frozen=True)
+class Unmask:
+    """Inputs: values and a mask. Output: each value spread over its window, times the mask.
+
+    The result is 0 wherever the mask is, is cropped to `size`, and saturates for integers.
+    """
+
+    shape: Shape
+    dtype: DType
+    axes: tuple[int, ...]
+    kernel: Shape
+    size: Shape
+
+    @property
+    def inputs(self) -> tuple[Spec, ...]:
+        extent = [self.shape[axis] * k for axis, k in zip(self.axes, self.kernel, strict=True)]
+        return Spec(self.shape, self.dtype), Spec(
+            resized(self.shape, self.axes, extent), self.dtype
+        )
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        return (Spec(resized(self.shape, self.axes, self.size), self.dtype),)
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Input: x. Output: the unrounded sum of each window of a mean or a norm.
+
+    The totals of a window's pieces add up, and `core.finish` turns them into the result.
+    """
+
+    pool: Pool
+
+    def __post_init__(self) -> None:
+        if isinstance(self.pool.reduction, Max):
+            raise ValueError("a max pool's partial result is its own output")
+
+    @property
+    def inputs(self) -> tuple[Spec, ...]:
+        return self.pool.inputs
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        """float64, int64, or Python integers where int64 could overflow."""
+        pool = self.pool
+        if is_float(pool.dtype) or isinstance(pool.reduction, Norm):
+            return (Spec(pool.output_shape, np.dtype("float64")),)
+        cells = math.prod(windows.longest for windows in pool.windows)
+        fits = cells << (8 * pool.dtype.itemsize) < 2**62
+        return (Spec(pool.output_shape, np.dtype("int64" if fits else object)),)
+
+
+@dataclass(frozen=True)
+class Fractional:
+    """Input: x. Outputs: the maxima of windows that differ by plane, and int64 plane indices."""
+
+    shape: Shape
+    dtype: DType
+    axes: tuple[int, ...]
+    windows: tuple[PerPlane, ...]
+
+    @property
+    def inputs(self) -> tuple[Spec, ...]:
+        return (Spec(self.shape, self.dtype),)
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        shape = resized(self.shape, self.axes, [windows.count for windows in self.windows])
+        return Spec(shape, self.dtype), Spec(shape, np.dtype("int64"))
+
+
+Operation: TypeAlias = Pool | Unpool | Gradient | Mask | Unmask | Totals | Fractional

@@ -1,0 +1,200 @@
+"""The description of one pooling of one array, free of any framework's name."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from poolsmith.core.dtypes import DType, Shape, finite_range, is_float
+from poolsmith.core.errors import PoolingError
+from poolsmith.core.quant import Rounding
+from poolsmith.core.windows import Windows
+
+
+class Spec(NamedTuple):
+    """An array's shape and type."""
+
+    shape: Shape
+    dtype: DType
+
+
+@dataclass(frozen=True)
+class Max:
+    """The first maximum in scan order. A NaN wins (the last one), or counts as -inf."""
+
+    nan: Literal["propagate", "skip"] = "propagate"
+
+
+@dataclass(frozen=True)
+class Mean:
+    """The sum of the cells, over the divisor."""
+
+
+@dataclass(frozen=True)
+class Norm:
+    """`(gain * sum(x ** p) / divisor) ** (1 / p)`; the plain norm has `Pool.divisor` 1."""
+
+    p: float
+    absolute: bool = True
+    gain: float = 1.0
+
+
+Reduction: TypeAlias = Max | Mean | Norm
+Scope: TypeAlias = Literal["window", "plane", "sample", "tensor"]
+
+
+@dataclass(frozen=True)
+class Numbering:
+    """How an index names a cell: its place, in C order, within the scope.
+
+    A window's places are its taps, padding included. A plane is the pooled axes; a sample is
+    every axis but the first. `column_major` reverses the order of the pooled axes.
+    """
+
+    scope: Scope = "plane"
+    dtype: DType = np.dtype("int64")  # noqa: RUF009 - dtypes are immutable
+    column_major: bool = False
+    whole: Shape | None = None
+    """For a tile: the shape of the array in which indices count, and the tile's corner there."""
+    corner: Shape | None = None
+
+    def order(self, rank: int, axes: Sequence[int]) -> list[int]:
+        """The axes that an index spans, slowest first."""
+        spanned = {"sample": range(1, rank), "tensor": range(rank)}.get(self.scope, axes)
+        flipped = dict(zip(axes, reversed(axes), strict=True)) if self.column_major else {}
+        return [flipped.get(axis, axis) for axis in spanned]
+
+    def weights(self, shape: Shape, axes: Sequence[int]) -> tuple[Shape, int]:
+        """What a step along each axis of `shape` adds to an index, and how many indices exist."""
+        weights, places = [0] * len(shape), 1
+        for axis in reversed(self.order(len(shape), axes)):
+            weights[axis] = places
+            places *= shape[axis]
+        return tuple(weights), places
+
+
+def resized(shape: Shape, axes: Sequence[int], lengths: Sequence[int]) -> Shape:
+    new = dict(zip(axes, lengths, strict=True))
+    return tuple(new.get(axis, length) for axis, length in enumerate(shape))
+
+
+@dataclass(frozen=True)
+class Pool:
+    """Inputs: x. Outputs: the pooled values, and their indices if there is a `numbering`.
+
+    An N-d window is the product of its axes' windows, and its divisor the product of theirs.
+    """
+
+    shape: Shape
+    dtype: DType
+    axes: tuple[int, ...]
+    """The pooled axes, in rising order."""
+    windows: tuple[Windows, ...]
+    reduction: Reduction
+    divisor: int | None = None
+    """One divisor for every window, in place of the tables'."""
+    numbering: Numbering | None = None
+    rounding: Rounding = Rounding()  # noqa: RUF009 - frozen
+    limits: tuple[float, float] | None = None
+    """Results are clamped to these (codes, for integers); NaN passes."""
+    empty: float | None = None
+    """The result (a code, for integers; index 0) of a window without cells. None refuses it."""
+
+    def __post_init__(self) -> None:
+        if self.dtype.kind == "b" and not isinstance(self.reduction, Max):
+            raise PoolingError("dtype bool can only be max-pooled: convert it to a number first")
+        if self.empty is None:
+            self._refuse_empty_windows()
+        if self.numbering is not None:
+            self._check_numbering(self.numbering)
+
+    @cached_property
+    def output_shape(self) -> Shape:
+        return resized(self.shape, self.axes, [windows.count for windows in self.windows])
+
+    @property
+    def inputs(self) -> tuple[Spec, ...]:
+        return (Spec(self.shape, self.dtype),)
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        values = Spec(self.output_shape, self.dtype)
+        if self.numbering is None:
+            return (values,)
+        return values, Spec(self.output_shape, self.numbering.dtype)
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        """The interval that results are clamped to, an integer type's range included."""
+        low, high = self.limits or (-math.inf, math.inf)
+        if is_float(self.dtype):
+            return low, high
+        lowest, highest = finite_range(self.dtype)
+        return int(max(low, lowest)), int(min(high, highest))
+
+    def index_weights(self) -> tuple[Shape, int]:
+        """Weights per axis and an offset: an index is `offset + sum(weight * coordinate)`.
+
+        In window scope the coordinate is the tap's number.
+        """
+        assert self.numbering is not None
+        weights, _ = self.numbering.weights(self._numbered_shape(self.numbering), self.axes)
+        corner = self.numbering.corner or (0,) * len(weights)
+        return weights, sum(w * c for w, c in zip(weights, corner, strict=True))
+
+    def halo(self, outputs: Sequence[range]) -> tuple[range, ...]:
+        """The box of the input that a box of the output reads. Boxes have a range per axis."""
+        windows = dict(zip(self.axes, self.windows, strict=True))
+        return tuple(windows[a].halo(r) if a in windows else r for a, r in enumerate(outputs))
+
+    def tile(self, outputs: Sequence[range], cells: Sequence[range] | None = None) -> "Pool":
+        """The pool that makes a box of the output from a box of the input, by default its halo.
+
+        Divisors and indices stay those of the whole. Given less than the halo, windows are cut.
+        """
+        cut = cells is not None
+        cells = self.halo(outputs) if cells is None else cells
+        numbering = self.numbering
+        if numbering is not None and numbering.scope != "window":
+            corner = numbering.corner or (0,) * len(cells)
+            numbering = replace(
+                numbering,
+                whole=numbering.whole or self.shape,
+                corner=tuple(c + r.start for c, r in zip(corner, cells, strict=True)),
+            )
+        pairs = zip(self.axes, self.windows, strict=True)
+        return replace(
+            self,
+            shape=tuple(map(len, cells)),
+            windows=tuple(windows.tile(outputs[axis], cells[axis]) for axis, windows in pairs),
+            numbering=numbering,
+            empty=0 if cut and self.empty is None else self.empty,
+        )
+
+    def _numbered_shape(self, numbering: Numbering) -> Shape:
+        if numbering.scope == "window":
+            return resized(self.shape, self.axes, [windows.longest for windows in self.windows])
+        return numbering.whole or self.shape
+
+    def _refuse_empty_windows(self) -> None:
+        for axis, windows in zip(self.axes, self.windows, strict=True):
+            for run in windows.empty():
+                taps = windows.taps(run.start)
+                raise PoolingError(
+                    f"window {run.start} of axis {axis} covers positions {taps.start} to "
+                    f"{taps.stop - 1} and holds none of the {windows.size} input cells: "
+                    "every window needs one, so use less padding or dilation"
+                )
+
+    def _check_numbering(self, numbering: Numbering) -> None:
+        if not isinstance(self.reduction, Max):
+            raise PoolingError("return_indices=True: only a max pool has indices")
+        _, places = numbering.weights(self._numbered_shape(numbering), self.axes)
+        if places - 1 > finite_range(numbering.dtype)[1]:
+            raise PoolingError(
+                f"index type {numbering.dtype} is too narrow for a {numbering.scope} "
+                f"of {places} cells"
+            )

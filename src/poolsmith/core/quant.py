@@ -1,0 +1,71 @@
+"""Quantisation parameters, and how a pooled value becomes an integer again."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal, TypeAlias
+
+from poolsmith.core import checks
+from poolsmith.core.dtypes import DType, finite_range
+from poolsmith.core.errors import PoolingError
+
+Ties: TypeAlias = Literal["even", "away", "up"]
+
+
+@dataclass(frozen=True)
+class Quant:
+    """`Quant(0.05, -3)` says that code q stands for `0.05 * (q + 3)`."""
+
+    scale: float
+    zero_point: int = 0
+
+    def __post_init__(self) -> None:
+        scale = checks.real("scale", self.scale)
+        if not (scale > 0 and math.isfinite(scale)):
+            raise PoolingError(f"scale={scale}: must be positive and finite")
+        zero_point = checks.integer("zero_point", self.zero_point, -checks.LONGEST)
+        object.__setattr__(self, "scale", scale)
+        object.__setattr__(self, "zero_point", zero_point)
+
+
+@dataclass(frozen=True)
+class Rounding:
+    """An integer result is `round(pool(x - input_zero) * ratio) + output_zero`, saturated.
+
+    With a ratio of 1 a maximum or a mean is exact. Otherwise a mean is the float64 value of
+    `total * ratio / divisor`. Ties go to the even integer, away from zero, or up.
+    """
+
+    ties: Ties = "even"
+    input_zero: int = 0
+    ratio: float = 1.0
+    output_zero: int = 0
+
+    def __post_init__(self) -> None:
+        if not (self.ratio > 0 and math.isfinite(self.ratio)):
+            raise PoolingError(
+                f"the input scale over the output scale is {self.ratio}: "
+                "must be positive and finite"
+            )
+
+    @classmethod
+    def between(cls, source: Quant | None, result: Quant | None, ties: Ties) -> "Rounding":
+        if source is None or result is None:
+            return cls(ties)
+        return cls(ties, source.zero_point, source.scale / result.scale, result.zero_point)
+
+    @property
+    def keeps_codes(self) -> bool:
+        """Whether a value that needs no rounding keeps its code."""
+        return self.ratio == 1 and self.input_zero == self.output_zero
+
+
+def check_quant(name: str, quant: object, dtype: DType) -> None:
+    if not isinstance(quant, Quant):
+        raise PoolingError(f"{name}={quant!r}: must be a poolsmith.Quant")
+    if dtype.kind not in "iu" or dtype.itemsize > 2:
+        raise PoolingError(f"{name} needs an 8- or 16-bit integer input, not {dtype}")
+    low, high = finite_range(dtype)
+    if not low <= quant.zero_point <= high:
+        raise PoolingError(
+            f"{name}: zero_point={quant.zero_point} is outside {dtype}'s range, {low} to {high}"
+        )

@@ -1,0 +1,1 @@
+"""Each framework's attributes, turned into the core description."""

@@ -1,0 +1,70 @@
+"""Operators by dialect and name."""
+
+import importlib
+from collections.abc import Mapping, Sequence
+from dataclasses import MISSING, fields
+from typing import Any
+
+import numpy as np
+
+from poolsmith.core import checks
+from poolsmith.core.errors import PoolingError, unknown
+from poolsmith.dialects.definition import Definition
+
+# Each is a module of this package with a tuple OPERATORS, imported on first use.
+DIALECTS = (
+    "array",
+    "torch",
+    "onnx",
+    "tensorflow",
+    "tflite",
+    "tosa",
+    "paddle",
+    "rknpu",
+    "miopen",
+    "timvx",
+    "acl",
+    "cvitek",
+)
+
+
+def operators(dialect: str) -> dict[str, type[Definition]]:
+    name = checks.choice("dialect", dialect, DIALECTS)
+    module = importlib.import_module(f"poolsmith.dialects.{name}")
+    return {definition.name: definition for definition in module.OPERATORS}
+
+
+def define(
+    dialect: str, name: str, args: Sequence[Any], attributes: Mapping[str, Any]
+) -> Definition:
+    """An operator's definition, from attributes given by position and by name."""
+    available = operators(dialect)
+    definition = available[checks.choice(f"{dialect} operator", name, available)]
+    known = {field.name: field for field in fields(definition)}
+    positional = [key for key, field in known.items() if not field.kw_only]
+    if len(args) > len(positional):
+        raise PoolingError(
+            f"{name} takes {len(positional)} attributes by position "
+            f"({', '.join(positional)}), but {len(args)} were given"
+        )
+    given = dict(zip(positional, args, strict=False))
+    for key, value in attributes.items():
+        if key not in known:
+            raise unknown(f"{name} attribute", key, known)
+        if key in given:
+            raise PoolingError(f"{name}: attribute {key} is given twice")
+        given[key] = value
+    if missing := [key for key, f in known.items() if f.default is MISSING and key not in given]:
+        raise PoolingError(f"{name} needs the attribute {' and '.join(missing)}")
+    return definition(**{key: _plain(key, value) for key, value in given.items()})
+
+
+def _plain(name: str, value: Any) -> Any:
+    """The value as hashable Python literals, so that it can be cached, printed and parsed."""
+    if isinstance(value, np.generic | np.ndarray):
+        value = value.tolist()
+    if checks.is_sequence(value):
+        return tuple(_plain(name, entry) for entry in value)
+    if value is None or isinstance(value, int | float | str):
+        return value
+    raise PoolingError(f"{name}={value!r}: must be a number, a string or a sequence of them")

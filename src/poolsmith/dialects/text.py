@@ -1,0 +1,57 @@
+"""Operators as the text that the command line takes."""
+
+import ast
+from typing import Any
+
+from poolsmith.core.errors import PoolingError
+from poolsmith.dialects.definition import Definition
+from poolsmith.dialects.registry import define
+
+_FORM = "write one call, such as max_pool(3, stride=2) or onnx.MaxPool(kernel_shape=[3, 3])"
+
+
+def to_text(definition: Definition) -> str:
+    attributes = definition.attributes
+    leading = []
+    name = f"{definition.dialect}.{definition.name}"
+    if definition.dialect == "array":
+        name = definition.name
+        leading = [attributes.pop(key) for key in ("p", "kernel", "size") if key in attributes]
+    named = [f"{key}={_literal(value)}" for key, value in attributes.items()]
+    return f"{name}({', '.join([*map(_literal, leading), *named])})"
+
+
+def from_text(text: str) -> Definition:
+    """Read a call whose arguments are literals. Nothing is evaluated."""
+    try:
+        call = ast.parse(text.strip(), mode="eval").body
+    except (SyntaxError, ValueError, AttributeError, RecursionError, MemoryError):
+        raise PoolingError(f"cannot read the operator {text!r}: {_FORM}") from None
+    if not isinstance(call, ast.Call):
+        call = ast.Call(call, [], [])
+    match call.func:
+        case ast.Name(id=name):
+            dialect = "array"
+        case ast.Attribute(value=ast.Name(id=dialect), attr=name):
+            pass
+        case _:
+            raise PoolingError(f"cannot read the operator {text!r}: {_FORM}")
+    attributes = {str(keyword.arg): _value(keyword.value) for keyword in call.keywords}
+    if len(attributes) < len(call.keywords):
+        raise PoolingError(f"the operator {text!r} gives an attribute twice")
+    return define(dialect, name, [_value(arg) for arg in call.args], attributes)
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, tuple):
+        return f"[{', '.join(map(_literal, value))}]"
+    return repr(value)
+
+
+def _value(node: ast.expr) -> Any:
+    try:
+        return ast.literal_eval(node)
+    except (ValueError, TypeError):
+        raise PoolingError(
+            f"{ast.unparse(node)} is not a literal: use numbers, lists and quoted strings"
+        ) from None

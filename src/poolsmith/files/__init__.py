@@ -1,0 +1,1 @@
+"""Arrays on disk, and writes that never leave half a file."""

@@ -1,0 +1,101 @@
+"""Pooling, one axis and one window at a time."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from poolsmith.core.dtypes import Array, is_float, working_float
+from poolsmith.core.finish import along, fill_empty, finish
+from poolsmith.core.operations import Fractional, Totals
+from poolsmith.core.pool import Max, Norm, Pool, resized
+from poolsmith.core.windows import Windows
+
+
+def pool(description: Pool, x: Array) -> tuple[Array, ...]:
+    if not isinstance(description.reduction, Max):
+        return (finish(description, totals(description, x)),)
+    if is_float(x.dtype):
+        x = x.astype(working_float(x.dtype))
+    if description.reduction.nan == "skip":
+        x = np.where(x != x, -np.inf, x) if is_float(x.dtype) else x
+    maxima, indices = _maxima(description, x)
+    if description.numbering is None:
+        return (finish(description, maxima),)
+    fill_empty(description, indices, 0)
+    return finish(description, maxima), indices.astype(description.numbering.dtype)
+
+
+def totals(description: Pool, x: Array) -> Array:
+    ((_, dtype),) = Totals(description).outputs
+    terms = x.astype(dtype) - description.rounding.input_zero
+    if isinstance(norm := description.reduction, Norm):
+        powers = (abs(terms) if norm.absolute else terms) ** norm.p
+        terms = powers.astype(working_float(x.dtype)).astype(dtype)
+    for axis, windows in zip(description.axes, description.windows, strict=True):
+        sums = np.zeros(resized(terms.shape, [axis], [windows.count]), dtype)
+        for _, output, cells in each_window(axis, windows):
+            sums[output] = terms[cells].sum(axis, keepdims=True)
+        terms = sums
+    return terms
+
+
+def fractional(operation: Fractional, x: Array) -> tuple[Array, Array]:
+    values, indices = (np.empty(*spec) for spec in operation.outputs)
+    last = range(-len(operation.axes), 0)
+    x, y, at = (np.moveaxis(array, operation.axes, last) for array in (x, values, indices))
+    for number, plane in enumerate(np.ndindex(x.shape[: -len(last)])):
+        places = np.arange(x[plane].size).reshape(x[plane].shape)
+        for output in np.ndindex(y[plane].shape):
+            box = tuple(
+                slice(windows.starts[number, o], windows.starts[number, o] + windows.kernel)
+                for windows, o in zip(operation.windows, output, strict=True)
+            )
+            cells = x[plane][box].ravel()
+            (winner,) = _winner(cells, 0)
+            y[plane][output], at[plane][output] = cells[winner], places[box].ravel()[winner]
+    return values, indices
+
+
+def each_window(
+    axis: int, windows: Windows
+) -> Iterator[tuple[int, tuple[slice, ...], tuple[slice, ...]]]:
+    """Each window that holds cells: its number, and subscripts for its output and its cells."""
+    leading = (slice(None),) * axis
+    for o in range(windows.count):
+        if cells := windows.cells(o):
+            read = slice(cells.start, cells.stop, cells.step)
+            yield o, (*leading, slice(o, o + 1)), (*leading, read)
+
+
+def _winner(cells: Array, axis: int) -> Array:
+    """The place of the last NaN, or else of the first maximum."""
+    nan = cells != cells
+    first = cells.argmax(axis, keepdims=True)
+    if not nan.any():
+        return np.asarray(first)
+    last_nan = cells.shape[axis] - 1 - np.flip(nan, axis).argmax(axis, keepdims=True)
+    return np.where(nan.any(axis, keepdims=True), last_nan, first)
+
+
+def _maxima(description: Pool, x: Array) -> tuple[Array, Array]:
+    numbering = description.numbering
+    weights, offset = description.index_weights() if numbering else ((0,) * x.ndim, 0)
+    indices = np.broadcast_to(np.int64(offset), x.shape)
+    # Innermost first, so that the first maximum is the first in scan order.
+    for axis, windows in reversed(list(zip(description.axes, description.windows, strict=True))):
+        shape = resized(x.shape, [axis], [windows.count])
+        best, at = np.zeros(shape, x.dtype), np.zeros(shape, np.int64)
+        for o, output, cells in each_window(axis, windows):
+            if numbering is None:
+                best[output] = x[cells].max(axis, keepdims=True)
+                continue
+            winner = _winner(x[cells], axis)
+            place = cells[axis].start + winner * cells[axis].step
+            if numbering.scope == "window":
+                place = (place - windows.taps(o).start) // cells[axis].step
+            best[output] = np.take_along_axis(x[cells], winner, axis)
+            at[output] = np.take_along_axis(indices[cells], winner, axis) + place * weights[axis]
+        x, indices = best, at
+    for axis in set(range(x.ndim)) - set(description.axes):
+        indices += along(axis, x.ndim, np.arange(x.shape[axis])) * weights[axis]
+    return x, indices
