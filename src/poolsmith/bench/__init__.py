@@ -1,1 +1,1 @@
-"""."""
+"""The benchmark: suites of workloads, the peers that run them, and fair timing."""

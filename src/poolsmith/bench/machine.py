@@ -1,0 +1,57 @@
+"""The hardware and the versions that a measurement was made with."""
+
+import os
+import platform
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+
+import poolsmith
+
+_PACKAGES = (
+    "numpy",
+    "llvmlite",
+    "torch",
+    "onnxruntime",
+    "openvino",
+    "ai-edge-litert",
+    "dask",
+    "scikit-image",
+)
+_VECTOR_FEATURES = ("avx512f", "avx2", "sse2", "sve", "neon", "v")
+
+
+def hardware() -> dict[str, Any]:
+    features = llvm.get_host_cpu_features()
+    return {
+        "cpu": _cpu_name(),
+        "microarchitecture": llvm.get_host_cpu_name(),
+        "vectors": next((name for name in _VECTOR_FEATURES if features.get(name)), None),
+        "cores": usable_cores(),
+        "system": f"{platform.system()} {platform.machine()}",
+    }
+
+
+def versions() -> dict[str, str]:
+    found = {"poolsmith": poolsmith.__version__, "python": platform.python_version()}
+    for package in _PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            found[package] = metadata.version(package)
+    return found
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
+
+
+def _cpu_name() -> str:
+    with suppress(OSError):
+        for line in Path("/proc/cpuinfo").read_text().splitlines():
+            if line.startswith("model name"):
+                return line.partition(":")[2].strip()
+    return platform.processor() or platform.machine()

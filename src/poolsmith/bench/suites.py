@@ -1,0 +1,71 @@
+"""The suites by name, and one run of one of them."""
+
+import json
+import pkgutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import Any
+
+from poolsmith import kernels
+from poolsmith.bench import machine
+from poolsmith.bench.settings import Settings
+from poolsmith.core import checks
+from poolsmith.core.atomic import replacing
+from poolsmith.report.results import Table
+
+# Each is a function from Settings to a list of Tables, imported only when its suite is run.
+SUITES = {
+    "layers": "poolsmith.bench.contest:layers_suite",
+    "extra": "poolsmith.bench.contest:extra_suite",
+    "scaling": "poolsmith.bench.scaling:run",
+}
+
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Outcome:
+    suite: str
+    threads: int
+    rounds: int
+    date: str
+    hardware: dict[str, Any]
+    versions: dict[str, str]
+    tables: Sequence[Table]
+
+    @property
+    def setting(self) -> str:
+        """The hardware and the thread count, in one line."""
+        cpu, threads = self.hardware, f"{self.threads} thread{'s' * (self.threads > 1)}"
+        return (
+            f"{threads} on {cpu['cpu']} ({cpu['microarchitecture']}, {cpu['vectors']}, "
+            f"{cpu['cores']} cores), {cpu['system']}"
+        )
+
+    @property
+    def software(self) -> str:
+        return ", ".join(f"{name} {version}" for name, version in self.versions.items())
+
+    def save_json(self, path: Path) -> None:
+        tables = {table.name: table.as_json() for table in self.tables}
+        record = {"version": _FORMAT_VERSION, **vars(self), "tables": tables}
+        with replacing(path) as partial:
+            partial.write_text(json.dumps(record, indent=2) + "\n")
+
+
+def run(suite: str, settings: Settings) -> Outcome:
+    name = checks.choice("suite", suite, SUITES)
+    measure: Callable[[Settings], Sequence[Table]] = pkgutil.resolve_name(SUITES[name])
+    with kernels.threading_as(settings.threads):
+        tables = measure(settings)
+    return Outcome(
+        name,
+        settings.threads,
+        settings.effort.rounds,
+        datetime.now(UTC).isoformat(timespec="seconds"),
+        machine.hardware(),
+        machine.versions(),
+        tables,
+    )
