@@ -1,1 +1,58 @@
-"""."""
+"""Pools checked against a target's limits, and rewritten to fit them with a proof.
+
+target = load_target("ethos-u55")
+check(pool, target)                                # every Violation
+graph = lower(pool, for_format(target, "tflite"))  # graph.nodes, graph.specs, graph.grade
+"""
+
+from poolsmith.rewrite.grade import Grade
+from poolsmith.rewrite.graph import Builder, Graph, Node
+from poolsmith.rewrite.lowering import NeedsErrorAllowedError, NeedsSizeError, lower
+from poolsmith.rewrite.measures import Written
+from poolsmith.rewrite.onnx_nodes import OnnxWriter, emit_onnx
+from poolsmith.rewrite.steps import (
+    Cast,
+    Concat,
+    Pad,
+    Pooling,
+    Power,
+    Reshape,
+    Scale,
+    Scatter,
+    Slice,
+    Step,
+    Transpose,
+)
+from poolsmith.rewrite.target import Limit, Target, Violation, check
+from poolsmith.rewrite.target_files import for_format, load_target, target_names
+
+__all__ = [
+    "Builder",
+    "Cast",
+    "Concat",
+    "Grade",
+    "Graph",
+    "Limit",
+    "NeedsErrorAllowedError",
+    "NeedsSizeError",
+    "Node",
+    "OnnxWriter",
+    "Pad",
+    "Pooling",
+    "Power",
+    "Reshape",
+    "Scale",
+    "Scatter",
+    "Slice",
+    "Step",
+    "Target",
+    "Transpose",
+    "Violation",
+    "Written",
+    "check",
+    "emit_onnx",
+    "for_format",
+    "load_target",
+    "lower",
+    "target_names",
+]

@@ -1,0 +1,127 @@
+"""The quantities of a pool that a target can limit."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from poolsmith.core.dtypes import SUPPORTED
+from poolsmith.core.pool import Max, Mean, Norm, Pool
+from poolsmith.core.windows import Sliding, same_pads
+from poolsmith.rewrite.steps import Pads
+
+Value: TypeAlias = int | str | bool
+
+
+@dataclass(frozen=True)
+class Written:
+    """How a file spells a pool, where its windows alone do not say."""
+
+    pads: Pads | None = None
+    """Explicit pads, per pooled axis. By default, the least that give the windows."""
+    ceil: bool = False
+    auto_pad: bool = False
+
+
+class Subject:
+    """A pool as a target sees it."""
+
+    def __init__(self, pool: Pool, written: Written) -> None:
+        self.pool, self.written = pool, written
+        self.sliding = [w for w in pool.windows if isinstance(w, Sliding)]
+        self.kernel = [windows.longest for windows in pool.windows]
+        self.needed = tuple((max(w.before, 0), max(w.after, 0)) for w in self.sliding)
+        self.pads = written.pads or self.needed
+        self.padded = any(map(any, self.needed))
+
+    def padding(self) -> str:
+        if not self.padded:
+            return "none"
+        same = tuple(same_pads(w.size, w.kernel, w.stride, w.dilation) for w in self.sliding)
+        return "same" if self.needed == same else "explicit"
+
+    def divisor(self) -> str | None:
+        """None where the question does not arise: every convention gives this divisor."""
+        pool, reduction = self.pool, self.pool.reduction
+        if isinstance(reduction, Max):
+            return None
+        if pool.divisor is not None:
+            if isinstance(reduction, Norm) and pool.divisor == 1:
+                return None
+            if pool.divisor != math.prod(self.kernel) or len(self.sliding) < len(self.kernel):
+                return "constant"
+            return "kernel" if self.padded else None
+        # A divisor can fall short only in the windows at either end.
+        ends = [(w, o) for w in self.sliding for o in (0, w.count - 1)]
+        if all(w.divisor(o) == w.kernel for w, o in ends):
+            return "kernel" if self.padded else None
+        return "valid" if all(map(_counts_cells_only, self.sliding)) else "padded"
+
+    def norm(self) -> str | None:
+        norm = self.pool.reduction
+        if not isinstance(norm, Norm):
+            return None
+        if norm.gain == 1 and (norm.absolute or norm.p % 2 == 0):
+            if self.pool.divisor == 1 and norm.p == int(norm.p):
+                return "plain"
+            if self.pool.divisor is None and norm.p == 2:
+                return "rms"
+        return "other"
+
+    def pad_reaches_kernel(self) -> bool:
+        return any(max(pair) >= w.kernel for pair, w in zip(self.pads, self.sliding, strict=False))
+
+    def remainder(self) -> int:
+        pairs = zip(self.pads, self.sliding, strict=False)
+        return max(((w.size + sum(pair) - w.span) % w.stride for pair, w in pairs), default=0)
+
+    def is_global(self) -> bool:
+        whole = all(w.count == 1 and len(w.cells(0)) == w.size for w in self.pool.windows)
+        return whole and not self.padded
+
+
+def _counts_cells_only(w: Sliding) -> bool:
+    low, high = w.counted
+    return (low >= 0 or w.before <= 0) and (high <= w.size or w.after <= 0)
+
+
+class Measure(NamedTuple):
+    label: str
+    of: Callable[[Subject], Value | None]
+    choices: tuple[Value, ...] = ()
+    """Its values, unless it is a number."""
+
+
+_FLAG = (False, True)
+_REDUCTIONS = {Max: "max", Mean: "average", Norm: "lp"}
+
+MEASURES: dict[str, Measure] = {
+    "reduction": Measure(
+        "the reduction", lambda s: _REDUCTIONS[type(s.pool.reduction)], (*_REDUCTIONS.values(),)
+    ),
+    "norm": Measure("the kind of norm", Subject.norm, ("plain", "rms", "other")),
+    "dtype": Measure("the dtype", lambda s: s.pool.dtype.name, tuple(d.name for d in SUPPORTED)),
+    "rank": Measure("the number of pooled axes", lambda s: len(s.kernel)),
+    "batch": Measure("the batch size", lambda s: s.pool.shape[0]),
+    "size": Measure("the longest pooled axis", lambda s: max(w.size for w in s.pool.windows)),
+    "kernel": Measure("the kernel's longest side", lambda s: max(s.kernel)),
+    "kernel_height": Measure("the kernel's height", lambda s: [1, *s.kernel][-2]),
+    "kernel_width": Measure("the kernel's width", lambda s: s.kernel[-1]),
+    "kernel_area": Measure("the kernel's area", lambda s: math.prod(s.kernel)),
+    "stride": Measure("the stride", lambda s: max((w.stride for w in s.sliding), default=1)),
+    "dilation": Measure("the dilation", lambda s: max((w.dilation for w in s.sliding), default=1)),
+    "pad": Measure("the padding", lambda s: max(map(max, s.pads), default=0)),
+    "padding": Measure("the kind of padding", Subject.padding, ("none", "same", "explicit")),
+    "pad_reaches_kernel": Measure(
+        "a pad as large as the kernel", Subject.pad_reaches_kernel, _FLAG
+    ),
+    "remainder": Measure("the number of cells that the stride leaves over", Subject.remainder),
+    "divisor": Measure("the divisor", Subject.divisor, ("valid", "kernel", "padded", "constant")),
+    "ceil": Measure("ceil mode", lambda s: s.written.ceil, _FLAG),
+    "auto_pad": Measure("auto_pad", lambda s: s.written.auto_pad, _FLAG),
+    "adaptive": Measure(
+        "adaptive pooling with uneven windows", lambda s: len(s.sliding) < len(s.kernel), _FLAG
+    ),
+    "global": Measure("global pooling", Subject.is_global, _FLAG),
+    "indices": Measure("an output of indices", lambda s: s.pool.numbering is not None, _FLAG),
+}

@@ -1,0 +1,103 @@
+"""Targets: the limits that pools must keep, and the other steps that a rewrite may use."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from poolsmith.core.pool import Pool
+from poolsmith.rewrite.measures import MEASURES, Subject, Value, Written
+
+
+@dataclass(frozen=True)
+class Condition:
+    """A measure is at most `most`, or is one of `allowed`."""
+
+    measure: str
+    most: int | None = None
+    allowed: tuple[Value, ...] = ()
+
+    def accepts(self, value: Value | None) -> bool:
+        if self.most is not None:
+            return isinstance(value, int) and value <= self.most
+        return value in self.allowed
+
+    @property
+    def bound(self) -> int | list[Value]:
+        return list(self.allowed) if self.most is None else self.most
+
+    def __str__(self) -> str:
+        label = MEASURES[self.measure].label
+        if self.most is not None:
+            return f"{label} is at most {self.most}"
+        if all(isinstance(value, bool) for value in self.allowed):
+            return f"{label} is {'used' if True in self.allowed else 'not used'}"
+        return f"{label} is {' or '.join(map(str, self.allowed))}"
+
+
+@dataclass(frozen=True)
+class Limit:
+    """`condition` must hold of every pool for which all of `when` hold. Prints as its rule."""
+
+    condition: Condition
+    source: str
+    when: tuple[Condition, ...] = ()
+    confirmed: bool = True
+
+    def __str__(self) -> str:
+        where = " and ".join(map(str, self.when))
+        return f"{self.condition}{f' where {where}' if where else ''}"
+
+
+@dataclass(frozen=True)
+class Violation:
+    """A limit that a pool breaks, and the pool's value. Prints as one line."""
+
+    limit: Limit
+    value: Value
+
+    @property
+    def message(self) -> str:
+        label = MEASURES[self.limit.condition.measure].label
+        if isinstance(self.value, bool):
+            where = " and ".join(map(str, self.limit.when))
+            verdict = "not supported" if self.value else "required"
+            return f"{label} is {verdict}{f' where {where}' if where else ''}"
+        return f"{label} is {self.value}; the rule: {self.limit}"
+
+    def as_json(self) -> dict[str, Any]:
+        return {
+            "rule": self.limit.condition.measure,
+            "value": self.value,
+            "limit": self.limit.condition.bound,
+            "source": self.limit.source,
+            "confirmed": self.limit.confirmed,
+            "message": self.message,
+        }
+
+    def __str__(self) -> str:
+        return (
+            f"{self.message} ({'' if self.limit.confirmed else 'unconfirmed; '}{self.limit.source})"
+        )
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    description: str
+    formats: tuple[str, ...]
+    """The model formats that its tools take: of onnx, tflite and paddle."""
+    steps: frozenset[str]
+    """The kinds of step, besides pools, that it runs."""
+    limits: tuple[Limit, ...]
+
+    def violations(self, subject: Subject) -> Iterator[Violation]:
+        for limit in self.limits:
+            if all(c.accepts(MEASURES[c.measure].of(subject)) for c in limit.when):
+                value = MEASURES[limit.condition.measure].of(subject)
+                if value is not None and not limit.condition.accepts(value):
+                    yield Violation(limit, value)
+
+
+def check(pool: Pool, target: Target, written: Written | None = None) -> tuple[Violation, ...]:
+    """Every limit that the pool breaks. `written` is how a file spells it: ceil, auto_pad, pads."""
+    return tuple(target.violations(Subject(pool, written or Written())))
