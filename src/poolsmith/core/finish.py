@@ -32,6 +32,13 @@ def fill_empty(pool: Pool, result: Array, value: float | None) -> None:
                 result.swapaxes(0, axis)[run.start : run.stop] = value
 
 
+def fill_brink(pool: Pool, result: Array) -> None:
+    if pool.brink is not None:
+        for axis, windows in zip(pool.axes, pool.windows, strict=True):
+            run = windows.at_brink()
+            result.swapaxes(0, axis)[run.start : run.stop] = pool.brink
+
+
 def finish(pool: Pool, reduced: Array) -> Array:
     """The pool's values, given each window's maximum or its `Totals`."""
     with np.errstate(all="ignore"):
@@ -41,6 +48,7 @@ def finish(pool: Pool, reduced: Array) -> Array:
         else:
             result = _integer_values(pool, reduced).astype(pool.dtype)
     fill_empty(pool, result, pool.empty)
+    fill_brink(pool, result)
     return result
 
 

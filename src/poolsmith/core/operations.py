@@ -175,6 +175,8 @@ class Fractional:
     dtype: DType
     axes: tuple[int, ...]
     windows: tuple[PerPlane, ...]
+    indexed: bool = True
+    """False leaves the indices out."""
 
     @property
     def inputs(self) -> tuple[Spec, ...]:
@@ -183,7 +185,7 @@ class Fractional:
     @property
     def outputs(self) -> tuple[Spec, ...]:
         shape = resized(self.shape, self.axes, [windows.count for windows in self.windows])
-        return Spec(shape, self.dtype), Spec(shape, np.dtype("int64"))
+        return (Spec(shape, self.dtype), Spec(shape, np.dtype("int64")))[: 1 + self.indexed]
 
 
 Operation: TypeAlias = Pool | Unpool | Gradient | Mask | Unmask | Totals | Fractional

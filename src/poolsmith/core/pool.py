@@ -102,6 +102,8 @@ class Pool:
     """Results are clamped to these (codes, for integers); NaN passes."""
     empty: float | None = None
     """The result (a code, for integers; index 0) of a window without cells. None refuses it."""
+    brink: float | None = None
+    """In place of `empty`, for a window that starts just where an axis's counted taps end."""
 
     def __post_init__(self) -> None:
         if self.dtype.kind == "b" and not isinstance(self.reduction, Max):

@@ -96,6 +96,11 @@ class Windows(ABC):
         ]
         return [run for run in runs if run]
 
+    def at_brink(self) -> range:
+        """The outputs whose windows start just where the counted taps end."""
+        end = self.counted[1]
+        return range(self._first(lambda t: t.start >= end), self._first(lambda t: t.start > end))
+
     def _first(self, holds: Callable[[range], bool]) -> int:
         return bisect_left(range(self.count), True, key=lambda o: holds(self.taps(o)))
 
@@ -231,6 +236,17 @@ def adaptive(size: int, count: int) -> Windows:
 def whole(size: int) -> Windows:
     """One window over the whole axis: global pooling."""
     return adaptive(size, 1)
+
+
+def fractional(size: int, kernel: int, count: int, samples: Array) -> PerPlane:
+    """Graham's pseudo-random windows, from one sample in [0, 1) a plane, in the samples' type."""
+    starts = np.full((len(samples), count), size - kernel, np.int64)
+    if count > 1:
+        number = samples.dtype.type
+        pace, shift = number(size - kernel) / number(count - 1), samples[:, None]
+        steps = (np.arange(count - 1).astype(samples.dtype) + shift) * pace
+        starts[:, :-1] = steps.astype(np.int64) - (shift * pace).astype(np.int64)
+    return PerPlane(size, kernel, starts)
 
 
 def transposed(windows: Windows) -> Windows:

@@ -1,15 +1,21 @@
 """What a dialect supplies: for each operator, a way from its attributes to a description."""
 
+import math
 from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
 from dataclasses import MISSING, dataclass, fields
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, TypeAlias
 
 from poolsmith.core import checks
-from poolsmith.core.dtypes import DType, Shape, element_type
+from poolsmith.core.dtypes import Array, DType, Shape, element_type, finite_range, is_float
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.operations import Operation
-from poolsmith.core.pool import Spec
+from poolsmith.core.pool import Pool, Spec
 from poolsmith.core.quant import Quant, Rounding, Ties, check_quant
+from poolsmith.dialects.common import Axis
+
+Attributes: TypeAlias = dict[str, Any]
+Doubts: TypeAlias = dict[Literal["values", "rounding"], str]
 
 
 @dataclass(frozen=True)
@@ -57,13 +63,36 @@ class Call:
             raise PoolingError(f"indices has dtype {dtype}: must be an integer type")
         return dtype
 
-    def unpool_fill(self) -> int:
-        """The code of zero, for an operator that moves codes without rescaling them."""
+    @property
+    def least(self) -> float:
+        """The value that no maximum is below: -inf, or the lowest integer."""
+        return -math.inf if is_float(self.dtype) else finite_range(self.dtype)[0]
+
+    @property
+    def zero(self) -> int:
+        """The output's code for 0."""
+        return self.output_quant.zero_point if self.output_quant else 0
+
+    @property
+    def undefined(self) -> float:
+        """What 0 / 0 is stored as."""
+        return math.nan if is_float(self.dtype) else self.zero
+
+    def require_equal_quants(self, name: str) -> None:
         if self.input_quant != self.output_quant:
             raise PoolingError(
-                f"unpooling does not rescale: input_quant={self.input_quant} and "
+                f"{name} does not rescale: input_quant={self.input_quant} and "
                 f"output_quant={self.output_quant} must be equal"
             )
+
+    def require_symmetric(self, name: str) -> None:
+        for quant in (self.input_quant, self.output_quant):
+            if quant and quant.zero_point:
+                raise PoolingError(f"zero_point={quant.zero_point}: {name} is symmetric, needs 0")
+
+    def unpool_fill(self) -> int:
+        """The code of zero, for an operator that moves codes without rescaling them."""
+        self.require_equal_quants("unpooling")
         return self.input_quant.zero_point if self.input_quant else 0
 
 
@@ -77,10 +106,40 @@ class Definition(ABC):
     dialect: ClassVar[str]
     name: ClassVar[str]
     input_names: ClassVar[tuple[str, ...]] = ("x",)
+    channels_last: ClassVar[bool] = False
+    """Of the default layout."""
+    settles: ClassVar[bool] = False
+    """Whether `settled` must be asked at every call."""
 
     @abstractmethod
     def describe(self, call: Call) -> Operation:
         """The operation that these attributes mean for this call."""
+
+    def outline(self, call: Call) -> Operation:
+        """`describe`, for a dialect that refuses to compute what `doubts` lists."""
+        return self.describe(call)
+
+    def doubts(self, call: Call) -> Doubts:
+        """What is unconfirmed about this call's result. No proof may rest on it."""
+        return {}
+
+    def settled(self, inputs: Sequence[Array]) -> tuple["Definition", int]:
+        """The operator once these inputs are known, and how many of them hold data."""
+        return self, len(inputs)
+
+    @classmethod
+    def spellings(cls, pool: Pool, axes: Sequence[Axis]) -> Iterable[Attributes]:
+        """Attributes that might say `pool` with these axes; the translator checks each.
+
+        There is one for each setting of the flags, in an order that does not depend on `axes`.
+        """
+        return ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Operators made by `common.variant` have no importable name.
+        from poolsmith.dialects.registry import define
+
+        return define, (self.dialect, self.name, (), self.attributes)
 
     @property
     def attributes(self) -> dict[str, Any]:

@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, fields
 from typing import Any
 
-import numpy as np
-
 from poolsmith.core import checks
 from poolsmith.core.errors import PoolingError, unknown
 from poolsmith.dialects.definition import Definition
@@ -61,8 +59,10 @@ def define(
 
 def _plain(name: str, value: Any) -> Any:
     """The value as hashable Python literals, so that it can be cached, printed and parsed."""
-    if isinstance(value, np.generic | np.ndarray):
+    if hasattr(value, "tolist"):  # NumPy's and PyTorch's arrays and scalars
         value = value.tolist()
+    if isinstance(value, bytes):  # as ONNX stores its strings
+        value = value.decode(errors="replace")
     if checks.is_sequence(value):
         return tuple(_plain(name, entry) for entry in value)
     if value is None or isinstance(value, int | float | str):

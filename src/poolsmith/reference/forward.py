@@ -39,8 +39,9 @@ def totals(description: Pool, x: Array) -> Array:
     return terms
 
 
-def fractional(operation: Fractional, x: Array) -> tuple[Array, Array]:
-    values, indices = (np.empty(*spec) for spec in operation.outputs)
+def fractional(operation: Fractional, x: Array) -> tuple[Array, ...]:
+    values = np.empty(*operation.outputs[0])
+    indices = np.empty(values.shape, np.int64)
     last = range(-len(operation.axes), 0)
     x, y, at = (np.moveaxis(array, operation.axes, last) for array in (x, values, indices))
     for number, plane in enumerate(np.ndindex(x.shape[: -len(last)])):
@@ -53,7 +54,7 @@ def fractional(operation: Fractional, x: Array) -> tuple[Array, Array]:
             cells = x[plane][box].ravel()
             (winner,) = _winner(cells, 0)
             y[plane][output], at[plane][output] = cells[winner], places[box].ravel()[winner]
-    return values, indices
+    return (values, indices)[: len(operation.outputs)]
 
 
 def each_window(
