@@ -11,6 +11,7 @@ from poolsmith.core.errors import PoolingError
 from poolsmith.core.pool import Spec
 
 _DLPACK_CPU = 1
+_MOST_AXES = 64
 _OVERLAP_EFFORT = 100_000
 
 
@@ -18,6 +19,18 @@ def is_instance(value: object, module: str, name: str) -> bool:
     """Recognise a framework's type without importing the framework."""
     kind = getattr(sys.modules.get(module), name, None)
     return kind is not None and isinstance(value, kind)
+
+
+def is_dask_array(value: object) -> bool:
+    return is_instance(value, "dask.array", "Array")
+
+
+def not_lazy(name: str) -> PoolingError:
+    return PoolingError(
+        f"{name} holds a Dask collection, which this call would have to compute. What runs lazily "
+        "is the forward pass of a max, average or Lp pool on one Dask array; "
+        "for anything else, call compute() first"
+    )
 
 
 def as_array(value: Any, name: str) -> Array:
@@ -30,6 +43,8 @@ def as_array(value: Any, name: str) -> Array:
         return np.asarray(value)
     if is_instance(value, "torch", "Tensor"):
         return _from_torch(value, name)
+    if "dask" in sys.modules and _holds_graph(value):
+        raise not_lazy(name)
     try:
         if not hasattr(value, "__dlpack__"):
             return np.asarray(value)
@@ -62,7 +77,7 @@ def as_outputs(out: Any, inputs: Sequence[Array]) -> tuple[Array, ...]:
     """Views of `out`, one array or a pair, once it is known that they can be written."""
     arrays: list[Array] = []
     for value in out if isinstance(out, tuple | list) else (out,):
-        if not hasattr(value, "__dlpack__"):
+        if not hasattr(value, "__dlpack__") and not is_dask_array(value):
             raise PoolingError(f"out holds a {type(value).__name__}: it must be an array")
         array = as_array(value, "out")
         if not array.flags.writeable:
@@ -73,6 +88,15 @@ def as_outputs(out: Any, inputs: Sequence[Array]) -> tuple[Array, ...]:
             raise PoolingError("out overlaps an input or another output: it needs its own memory")
         arrays.append(array)
     return tuple(arrays)
+
+
+def _holds_graph(value: Any, depth: int = 0) -> bool:
+    """Whether `np.asarray` would compute Dask graphs: a collection, a wrapper or a list of them."""
+    if isinstance(value, list | tuple):
+        if depth == _MOST_AXES or set(map(type, value)) <= {int, float, bool}:
+            return False
+        return any(_holds_graph(entry, depth + 1) for entry in value)
+    return hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None
 
 
 def _from_torch(tensor: Any, name: str) -> Array:

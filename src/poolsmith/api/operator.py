@@ -40,6 +40,8 @@ class Operator:
         out: Any = None,
     ) -> Any:
         """Run the compiled kernels. The result is an array, or a tuple of them."""
+        if self._definition.settles:
+            self, inputs = self._settled(inputs)
         options = (return_indices, input_quant, output_quant)
         return self._run(self._forward, self._definition.input_names, inputs, options, out)
 
@@ -52,6 +54,8 @@ class Operator:
         out: Any = None,
     ) -> Any:
         """The same call, through the plain NumPy reference."""
+        if self._definition.settles:
+            self, inputs = self._settled(inputs)
         arrays = _arrays(self._definition.input_names, inputs)
         operation = self._forward(_specs(arrays), return_indices, input_quant, output_quant)
         if out is None:
@@ -70,7 +74,7 @@ class Operator:
 
     def output_shape(self, shape: Sequence[int]) -> Shape:
         """The shape of the first output, given that of the first input."""
-        return self._describe(shape).outputs[0].shape
+        return self._definition.outline(Call.checked(shape)).outputs[0].shape
 
     def __repr__(self) -> str:
         return self._text
@@ -84,6 +88,11 @@ class Operator:
     def _describe(self, shape: Any, dtype: Any = "float32", **options: Any) -> Operation:
         """The core description; `options` are those of `Call.checked`."""
         return self._definition.describe(Call.checked(shape, dtype, **options))
+
+    def _settled(self, inputs: tuple[Any, ...]) -> tuple["Operator", tuple[Any, ...]]:
+        """The operator and its data, where attributes come from an input or are drawn at random."""
+        definition, count = self._definition.settled([intake.as_array(x, "input") for x in inputs])
+        return self if definition is self._definition else Operator(definition), inputs[:count]
 
     def _forward(
         self,
@@ -124,6 +133,10 @@ class Operator:
         out: Any,
     ) -> Any:
         plain = len(inputs) == 1 == len(names) and type(inputs[0]) is np.ndarray
+        if not plain and len(inputs) == 1 == len(names) and intake.is_dask_array(inputs[0]):
+            from poolsmith.api import lazy
+
+            return lazy.call(describe, inputs[0], options, out)
         arrays = inputs if plain else _arrays(names, inputs)
         targets = () if out is None else intake.as_outputs(out, arrays)
         key = (self._text, len(arrays), options)
