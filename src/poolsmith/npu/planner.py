@@ -1,0 +1,164 @@
+"""The search for a plan: shrink the tile where that adds least DMA, and cost those that fit."""
+
+import math
+from collections.abc import Iterator
+
+from poolsmith.core.dtypes import Shape
+from poolsmith.core.errors import PoolingError
+from poolsmith.core.windows import ceil_div
+from poolsmith.npu import cost
+from poolsmith.npu.legality import SimulationError
+from poolsmith.npu.plan import Plan, Tiler
+
+_MOST_TILES = 2**18
+_PATIENCE = 3  # smaller tiles tried in vain before the search stops
+
+
+def best_plan(tiler: Tiler) -> Plan:
+    """The plan with the least `score` among those tried."""
+    _refuse_hopeless(tiler)
+    best, misses = None, 0
+    for tile in _shrinking(tiler):
+        plans = [plan for copies in (1, 2) if (plan := fitting(tiler, tile, copies))]
+        best = min([best, *plans] if best else plans, key=score, default=None)
+        # Until two copies fit, a smaller tile may still gain the overlap.
+        misses = 0 if best in plans else misses + (len(plans) == 2)
+        if misses == _PATIENCE:
+            break
+    if best is None:
+        raise _refusal(tiler, tile)
+    return best
+
+
+def score(plan: Plan) -> int:
+    """The modelled cycles, plus the bytes moved at the bus's rate: others need the bus too."""
+    return plan.cycles + cost.dma_cycles(plan.chip, 0, 0, _traffic(plan.tiler, plan.tile)[1])
+
+
+def fitting(tiler: Tiler, tile: Shape, copies: int) -> Plan | None:
+    if copies * _least_bytes(tiler, tile) > tiler.chip.lane_bytes:
+        return None
+    plan = Plan(tiler, tile, copies)
+    if plan.bytes_per_lane > tiler.chip.lane_bytes:
+        return None
+    try:
+        plan.check()
+    except SimulationError:
+        return None
+    return plan
+
+
+def _shrinking(tiler: Tiler) -> Iterator[Shape]:
+    """Tiles from the largest that the fields allow down to one window, an axis at a time."""
+    ladders = [_ladder(tiler, axis) for axis in range(len(tiler.job.extent))]
+    tile: Shape | None = tuple(ladder[0] for ladder in ladders)
+    while tile:
+        yield tile
+        smaller = [
+            (*tile[:axis], ladder[ladder.index(tile[axis]) + 1], *tile[axis + 1 :])
+            for axis, ladder in enumerate(ladders)
+            if tile[axis] != ladder[-1]
+        ]
+        allowed = (t for t in smaller if _count(tiler, t) <= _MOST_TILES)
+        tile = min(allowed, key=lambda t: _dma_estimate(tiler, t), default=None)
+
+
+def _ladder(tiler: Tiler, axis: int) -> list[int]:
+    """Falling lengths that cut an axis evenly, about a sixth apart. Channels fill the lanes."""
+    chip, extent = tiler.chip, tiler.job.extent[axis]
+    limit = min(
+        (chip.limits.batch, chip.limits.channels, chip.limits.side)[min(axis, 2)], chip.limits.dma
+    )
+    unit = min(chip.lanes, limit) if axis == 1 else 1
+    units, parts, lengths = ceil_div(extent, unit), 1, []
+    while not lengths or lengths[-1] > unit:
+        lengths.append(min(ceil_div(units, parts) * unit, extent))
+        parts += 1 + parts // 6
+    within = [n for n in dict.fromkeys(lengths) if _reach(tiler, axis, n) <= limit]
+    return within or lengths[-1:]
+
+
+def _reach(tiler: Tiler, axis: int, length: int) -> int:
+    """The most cells of any stream in a run of this length in mid-axis."""
+    return max(_middle(tiler, axis, length)) if axis >= 2 else length
+
+
+def _middle(tiler: Tiler, axis: int, length: int) -> list[int]:
+    start = (tiler.job.extent[axis] - length) // 2
+    run = range(start, start + length)
+    return [len(stream.windows[axis - 2].halo(run)) for stream in tiler.job.streams]
+
+
+def _count(tiler: Tiler, tile: Shape) -> int:
+    return math.prod(map(ceil_div, tiler.job.extent, tile))
+
+
+def _least_bytes(tiler: Tiler, tile: Shape) -> int:
+    """What the first tiles' DMA buffers take in a lane at least."""
+    longest = [
+        [max(map(len, runs)) for runs in zip(*tiler.split(axis, length).halos, strict=True)]
+        for axis, length in enumerate(tile)
+        if axis >= 2
+    ]
+    cells = sum(map(math.prod, zip(*longest, strict=True)))
+    return tile[0] * ceil_div(tile[1], tiler.chip.lanes) * cells * tiler.job.itemsize
+
+
+def _traffic(tiler: Tiler, tile: Shape) -> tuple[int, int]:
+    """The rows and the bytes that DMA moves."""
+    splits = [tiler.split(axis, length).halos for axis, length in enumerate(tile)]
+    rows = cells = 0
+    for port in range(len(tiler.job.streams)):
+        *outer, width = (sum(len(halo[port]) for halo in halos) for halos in splits)
+        rows += math.prod(outer) * len(splits[-1])
+        cells += math.prod(outer) * width
+    return rows, cells * tiler.job.itemsize
+
+
+def _dma_estimate(tiler: Tiler, tile: Shape) -> int:
+    transfers = _count(tiler, tile) * len(tiler.job.streams)
+    return cost.dma_cycles(tiler.chip, transfers, *_traffic(tiler, tile))
+
+
+def _refuse_hopeless(tiler: Tiler) -> None:
+    """Refuse at once what a search would take long to."""
+    job, chip = tiler.job, tiler.chip
+    sides = [_middle(tiler, axis, 1) for axis in range(2, len(job.extent))]
+    streams = [math.prod(cells) * job.itemsize for cells in zip(*sides, strict=True)]
+    if (needed := sum(map(chip.aligned, streams))) > chip.lane_bytes:
+        raise _too_large(tiler, needed)
+    size = sum(math.prod(stream.spec.shape) for stream in job.streams) * job.itemsize
+    least = size // (min(job.extent[1], chip.lanes) * chip.lane_bytes)
+    if least > _MOST_TILES:
+        raise _too_many(least)
+
+
+def _refusal(tiler: Tiler, smallest: Shape) -> PoolingError:
+    if any(length > 1 for length in (smallest[0], *smallest[2:])):
+        return _too_many(_MOST_TILES + 1)
+    plan = Plan(tiler, smallest, 1)
+    if plan.bytes_per_lane <= tiler.chip.lane_bytes:
+        try:
+            plan.check()
+        except SimulationError as error:
+            return PoolingError(f"{_window(tiler)} is beyond {tiler.chip.name}: {error}")
+    return _too_large(tiler, plan.bytes_per_lane)
+
+
+def _window(tiler: Tiler) -> str:
+    sides = (_reach(tiler, axis, 1) for axis in range(2, len(tiler.job.extent)))
+    return f"one window of {'x'.join(map(str, sides))} cells"
+
+
+def _too_large(tiler: Tiler, needed: int) -> PoolingError:
+    return PoolingError(
+        f"{_window(tiler)} needs {needed} bytes in a lane, with its result, "
+        f"and {tiler.chip.name} has {tiler.chip.lane_bytes}"
+    )
+
+
+def _too_many(tiles: int) -> PoolingError:
+    return PoolingError(
+        f"this shape needs at least {tiles} tiles, and a program holds at most {_MOST_TILES}: "
+        "compile it in parts"
+    )

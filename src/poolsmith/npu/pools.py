@@ -1,0 +1,158 @@
+"""Routines for max and average pools: one command if the chip allows, else a proven rewrite."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import lru_cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from poolsmith import rewrite
+from poolsmith.core.dtypes import Array, is_float
+from poolsmith.core.pool import Max, Mean, Pool, Spec
+from poolsmith.core.quant import Rounding
+from poolsmith.core.windows import Sliding, sliding
+from poolsmith.npu.chip import Chip
+from poolsmith.npu.commands import ELEMENTS, Pooling
+from poolsmith.npu.fixed_point import scaling
+from poolsmith.npu.routine import Writer
+
+_STEPS = frozenset({"pad", "slice", "concat", "reshape", "transpose"})
+
+
+class Value(NamedTuple):
+    """An array of a routine, and by how many steps it may differ from the true one."""
+
+    array: Array
+    error: int = 0
+
+
+def write_pool(writer: Writer, pool: Pool, x: Array) -> Value:
+    """Any max or average pool of a (1, 1, ...) array, whose NaNs it may overwrite."""
+    if isinstance(pool.reduction, Max):
+        if is_float(pool.dtype) and pool.reduction.nan == "skip":
+            writer.compute("max", x, x, -math.inf)
+        pool = replace(pool, reduction=Max())
+    empty = [windows.empty() for windows in pool.windows]
+    if not any(empty):
+        return _clamped(writer, pool, x)
+    assert pool.empty is not None
+    y, error = writer.new(pool.output_shape, pool.dtype), 0
+    inside = [range(1), range(1), *(w.readers(range(w.size)) for w in pool.windows)]
+    if x.size and all(inside):
+        part, error = _clamped(writer, pool.tile(inside), x[_subscripts(pool.halo(inside))])
+        writer.copy(y[_subscripts(inside)], part)
+    for axis, runs in zip(pool.axes, empty, strict=True):
+        for run in runs:
+            writer.copy(y.swapaxes(0, axis)[run.start : run.stop], pool.empty)
+    return Value(y, error)
+
+
+def _subscripts(box: Sequence[range]) -> tuple[slice, ...]:
+    return tuple(slice(run.start, run.stop) for run in box)
+
+
+def _clamped(writer: Writer, pool: Pool, x: Array) -> Value:
+    plain = replace(pool, limits=None)
+    if isinstance(pool.reduction, Max) and not pool.rounding.keeps_codes:
+        # The chip's max pool cannot rescale, but the mean of one cell can.
+        y = _windows(writer, replace(plain, rounding=Rounding()), x).array
+        cells = tuple(sliding(length, 1) for length in y.shape[-2:])
+        mean = Pool(y.shape, y.dtype, (y.ndim - 2, y.ndim - 1), cells, Mean())
+        y, error = _command(writer, replace(mean, rounding=pool.rounding), Value(y))
+    else:
+        y, error = _windows(writer, plain, x)
+    for op, bound, loose in zip(("max", "min"), pool.bounds, plain.bounds, strict=True):
+        if bound != loose:
+            writer.compute(op, y, bound, y)  # type: ignore[arg-type]
+    return Value(y, error)
+
+
+def _windows(writer: Writer, pool: Pool, x: Array) -> Value:
+    if not rewrite.check(pool, _target(writer.chip)):
+        return _command(writer, pool, Value(x))
+    graph = _lowered(pool, writer.chip)
+    values = [Value(x)]
+    for step, inputs, _ in graph.nodes:
+        values.append(_step(writer, step, *(values[number] for number in inputs)))
+    y, error = values[graph.outputs[0]]
+    return Value(y, error + graph.grade.error)
+
+
+@lru_cache(16)
+def _target(chip: Chip) -> rewrite.Target:
+    """The family's rules, with this chip's numbers."""
+    family = rewrite.load_target("cv183x")
+    own = {"pad": chip.limits.pad, "stride": chip.limits.stride}
+    limits = tuple(
+        replace(limit, condition=replace(limit.condition, most=own[limit.condition.measure]))
+        if limit.condition.measure in own
+        else limit
+        for limit in family.limits
+    )
+    return replace(family, name=chip.name, steps=_STEPS, limits=limits)
+
+
+@lru_cache(256)
+def _lowered(pool: Pool, chip: Chip) -> rewrite.Graph:
+    try:
+        return rewrite.lower(pool, _target(chip))
+    except rewrite.NeedsErrorAllowedError as inexact:
+        return inexact.graph
+
+
+def _step(writer: Writer, step: rewrite.Step, *inputs: Value) -> Value:
+    x = inputs[0].array
+    match step:
+        case rewrite.Pooling():
+            return _command(writer, step.describe(Spec(x.shape, x.dtype)), inputs[0])
+        case rewrite.Slice() | rewrite.Transpose():
+            (y,) = step.run(x)
+        case rewrite.Reshape():
+            y = writer.reshaped(x, step.shape)
+        case rewrite.Pad():
+            y = writer.padded(x, step.pads, step.value)
+        case rewrite.Concat():
+            parts = [value.array for value in inputs]
+            y = writer.new(*step.specs(*(Spec(part.shape, part.dtype) for part in parts))[0])
+            starts = np.cumsum([part.shape[step.axis] for part in parts[:-1]], dtype=int)
+            for place, part in zip(np.split(y, starts, step.axis), parts, strict=True):
+                writer.copy(place, part)
+        case _:
+            raise AssertionError(f"the target has no {step.kind} step")
+    return Value(y, max(value.error for value in inputs))
+
+
+def _command(writer: Writer, pool: Pool, source: Value) -> Value:
+    """A pool over the last two axes that is within the chip's limits."""
+    x, zero = source.array, pool.rounding.input_zero
+    rows, columns = windows = [w for w in pool.windows if isinstance(w, Sliding)]
+    pads = [(w.before, max(w.after, 0)) for w in windows]
+    averaging = isinstance(pool.reduction, Mean)
+    if averaging and zero and any(map(any, pads)):
+        # Padding stands for the real 0, but the chip pads with the code 0.
+        x, pads = writer.padded(x, [(0, 0)] * (x.ndim - 2) + pads, zero), [(0, 0)] * 2
+    command = partial(
+        Pooling,
+        "avgpool" if averaging else "maxpool",
+        kernel=(rows.kernel, columns.kernel),
+        stride=(rows.stride, columns.stride),
+        pads=(*pads[0], *pads[1]),
+    )
+    x, y = writer.planar(x), writer.new(pool.output_shape, pool.dtype)
+    if not averaging:
+        return Value(writer.emit(command, y, x, planar=True), source.error)
+    cells = rows.kernel * columns.kernel
+    divisor = pool.divisor or cells
+    if is_float(pool.dtype):
+        writer.emit(partial(command, multiplier=1 / divisor), y, x, planar=True)
+        return Value(y, source.error + 1)
+    multiplier, shift, bias, error = scaling(cells, divisor, pool.rounding, writer.chip.limits)
+    scaled = writer.new(y.shape, ELEMENTS["int16"]) if bias else y
+    writer.emit(partial(command, multiplier=multiplier, shift=shift), scaled, x, planar=True)
+    if bias:
+        writer.compute("add", y, scaled, bias)
+    if source.error:  # scaled like the values, and it can tip the rounding
+        error += math.floor(source.error * cells * pool.rounding.ratio / abs(divisor)) + 1
+    return Value(y, error)

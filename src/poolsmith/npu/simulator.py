@@ -1,0 +1,218 @@
+"""Runs commands on byte arrays, and stops at the first that a chip would get wrong.
+
+It knows nothing of the pool being computed, and uses neither the kernels nor the reference.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from poolsmith.core.dtypes import BFLOAT16, Array, DType
+from poolsmith.npu.chip import Chip
+from poolsmith.npu.commands import (
+    ELEMENTS,
+    Arithmetic,
+    Command,
+    Compute,
+    Local,
+    Pooling,
+    Transfer,
+    Wait,
+    sources,
+)
+from poolsmith.npu.legality import SimulationError, check_compute, check_transfer
+
+# A command's number with its engine's sign marks each local byte that it touches.
+_DMA, _COMPUTE = 1, -1
+
+
+class Simulator:
+    """One chip's global and local memory, and who has touched each byte."""
+
+    def __init__(self, chip: Chip, global_bytes: int) -> None:
+        self._chip = chip
+        self._global = np.zeros(global_bytes, np.uint8)
+        self._global_written = np.zeros(global_bytes, bool)
+        self._local = np.zeros(chip.lanes * chip.lane_bytes, np.uint8)
+        self._marks = np.zeros(self._local.size, np.int32)  # 0 until the byte is written
+        self._number = self._last_wait = 0
+        self._legal: set[Compute] = set()
+        self._views: dict[Local, tuple[list[Array], list[Array]]] = {}
+
+    def write(self, address: int, array: Array) -> None:
+        """Put an array into global memory, as the host would."""
+        span = self._host_span(address, array.nbytes)
+        self._global[span] = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+        self._global_written[span] = True
+
+    def read(self, address: int, shape: tuple[int, ...], dtype: DType) -> Array:
+        result = np.empty(shape, dtype)
+        span = self._host_span(address, result.nbytes)
+        if not self._global_written[span].all():
+            first = address + self._global_written[span].argmin()
+            raise SimulationError(f"the result has bytes never written, from G{first:#010x}")
+        result.reshape(-1).view(np.uint8)[:] = self._global[span]
+        return result
+
+    def execute(self, commands: Iterable[Command]) -> None:
+        with np.errstate(all="ignore"):
+            for command in commands:
+                self._number += 1
+                try:
+                    if isinstance(command, Wait):
+                        self._last_wait = self._number
+                    elif isinstance(command, Transfer):
+                        self._transfer(command)
+                    else:
+                        self._compute(command)
+                except SimulationError as error:
+                    where = f"command {self._number} ({command.op})"
+                    raise SimulationError(f"{where}: {error}") from None
+
+    def _host_span(self, address: int, size: int) -> slice:
+        if not 0 <= address <= self._global.size - size:
+            raise SimulationError(
+                f"access out of bounds: {size} bytes at {address} of global memory, "
+                f"which has {self._global.size}"
+            )
+        return slice(address, address + size)
+
+    def _transfer(self, command: Transfer) -> None:
+        check_transfer(command, self._chip, self._global.size)
+        local, loading = command.local, command.op == "load"
+        start, (n, c, h) = command.memory.address, command.memory.strides
+        shape = (*local.shape[:3], local.shape[3] * local.itemsize)
+        for near, channels in zip(
+            self._touch(local, _DMA, reading=not loading), self._parts(local), strict=True
+        ):
+            first, groups, lanes = channels
+            place = (shape[0], groups, lanes, *shape[2:]), start + first * c
+            strides = (n, c * self._chip.lanes, c, h, 1)
+            far = _strided(self._global, *place, strides).view(near.dtype)
+            written = _strided(self._global_written, *place, strides)
+            if not loading:
+                far[...], written[...] = near, True
+            elif written.all():
+                near[...] = far
+            else:
+                raise SimulationError(f"read of bytes never written, in {command.memory}")
+
+    def _compute(self, command: Compute) -> None:
+        if command not in self._legal:
+            check_compute(command, self._chip)
+            self._legal.add(command)
+        parts = len(self._parts(command.target))
+        operands: list[list[Any]] = [
+            self._touch(source, _COMPUTE, reading=True)
+            if isinstance(source, Local)
+            else [np.array(source).astype(_constant_type(command.target))] * parts
+            for source in sources(command)
+        ]
+        targets = self._touch(command.target, _COMPUTE, reading=False)
+        for target, *values in zip(targets, *operands, strict=True):
+            if isinstance(command, Pooling):
+                result = _pooled(command, *values)
+            elif isinstance(command, Arithmetic):
+                result = _combined(command, *values)
+            else:
+                (result,) = values
+            target[...] = _narrowed(result, target.dtype)
+
+    def _touch(self, operand: Local, engine: int, reading: bool) -> list[Array]:
+        """The operand's elements, part by part, once this engine may use them."""
+        if operand not in self._views:
+            self._views[operand] = self._view(operand)
+        elements, marks = self._views[operand]
+        for mark in marks:
+            other = -mark.min() if engine == _DMA else mark.max()
+            if other > self._last_wait:
+                raise SimulationError(
+                    f"a DMA and a compute touch the same bytes with no wait between them: "
+                    f"this and command {other}, in {operand}"
+                )
+            if reading and not mark.all():
+                raise SimulationError(f"read of bytes never written, in {operand}")
+            mark[...] = engine * self._number
+        return elements
+
+    def _parts(self, operand: Local) -> list[tuple[int, int, int]]:
+        """First channel, groups and lanes: of the channels that fill every lane, then the rest."""
+        lanes = self._chip.lanes
+        groups, rest = divmod(operand.shape[1], lanes)
+        return [part for part in ((0, groups, lanes), (groups * lanes, 1, rest)) if all(part[1:])]
+
+    def _view(self, operand: Local) -> tuple[list[Array], list[Array]]:
+        """Each part's (n, group, lane, h, w) elements, and views that cover their bytes' marks."""
+        (n, _, h, w), size = operand.shape, operand.itemsize
+        strides = (*operand.strides[:2], self._chip.lane_bytes, *operand.strides[2:])
+        elements, marks = [], []
+        for first, groups, lanes in self._parts(operand):
+            shape = (n, groups, lanes, h, w)
+            start = operand.address + first // self._chip.lanes * strides[1]
+            elements.append(np.ndarray(shape, ELEMENTS[operand.dtype], self._local, start, strides))
+            once = tuple(length if step else 1 for length, step in zip(shape, strides, strict=True))
+            cells = _strided(self._marks, (*once, size), start, (*strides, 1))
+            # NumPy is slow along a short last axis that it cannot merge with the one before.
+            marks += [cells] if strides[-1] == size else list(np.moveaxis(cells, -1, 0))
+        return elements, marks
+
+
+def _strided(base: Array, shape: tuple[int, ...], start: int, steps: tuple[int, ...]) -> Array:
+    size = base.itemsize
+    return np.ndarray(shape, base.dtype, base, start * size, [step * size for step in steps])
+
+
+def _constant_type(target: Local) -> DType:
+    return BFLOAT16 if target.dtype == "bfloat16" else ELEMENTS["int16"]
+
+
+def _narrowed(values: Array, dtype: DType) -> Array:
+    if dtype == BFLOAT16:
+        return values if values.dtype == BFLOAT16 else values.astype(np.float32, copy=False)
+    if values.itemsize <= dtype.itemsize:
+        return values
+    highest = values.dtype.type(2 ** (8 * dtype.itemsize - 1) - 1)
+    return values.clip(~highest, highest)
+
+
+def _combined(command: Arithmetic, a: Array, b: Array) -> Array:
+    floating = a.dtype == BFLOAT16
+    a, b = (operand.astype(np.float32 if floating else np.int32) for operand in (a, b))
+    match command.op:
+        case "add":
+            result = a + b
+        case "sub":
+            result = a - b
+        case "mul":
+            result = np.where(b == 0, 0, a * b) if floating else a * b
+        case "max":
+            result = np.where(a > b, a, b)
+        case "min":
+            result = np.where(a < b, a, b)
+    return np.asarray(np.fmax(result, 0) if command.relu else result)
+
+
+def _pooled(command: Pooling, values: Array) -> Array:
+    floating = values.dtype == BFLOAT16
+    if command.op == "maxpool":
+        values = values.astype(np.float32) if floating else values
+        return _reduced(command, values, np.maximum, -np.inf if floating else -128)
+    sums = _reduced(command, values.astype(np.float64 if floating else np.int64), np.add, 0)
+    if floating:
+        return sums * command.multiplier
+    return (sums * int(command.multiplier) + (1 << command.shift >> 1)) >> command.shift
+
+
+def _reduced(command: Pooling, values: Array, combine: np.ufunc, padding: float) -> Array:
+    if any(command.pads):
+        pads = [(0, 0)] * 3 + [command.pads[:2], command.pads[2:]]
+        values = np.pad(values, pads, constant_values=padding)
+    axes = zip((3, 4), command.kernel, command.stride, command.target.shape[2:], strict=True)
+    for axis, kernel, stride, count in axes:
+        cells = values.swapaxes(0, axis)
+        result = cells[::stride][:count].copy(order="K")
+        for tap in range(1, kernel):
+            combine(result, cells[tap::stride][:count], out=result)
+        values = result.swapaxes(0, axis)
+    return values
