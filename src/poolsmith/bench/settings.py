@@ -7,13 +7,15 @@ from typing import TypeVar
 
 from rich.progress import Progress
 
+from poolsmith.bench.machine import usable_cores
 from poolsmith.bench.timing import Effort
-from poolsmith.core.errors import PoolingError, unknown
+from poolsmith.core import checks
+from poolsmith.core.errors import NoExactAnswerError, PoolingError, unknown
 
 _Item = TypeVar("_Item")
 
 
-class WrongValuesError(PoolingError):
+class WrongValuesError(NoExactAnswerError):
     """poolsmith's own result is wrong, so its speed means nothing."""
 
 
@@ -27,6 +29,15 @@ class Settings:
     effort: Effort = field(default_factory=Effort)
     progress: Progress | None = None
     """Never refreshed from a thread, which would compete with the contestants."""
+
+    def __post_init__(self) -> None:
+        cores = usable_cores()
+        if checks.integer("threads", self.threads) > cores:
+            raise PoolingError(
+                f"threads={self.threads}: must be at most the {cores} usable cores, "
+                "or the contestants' threads would only be timed waiting for each other"
+            )
+        checks.integer("rounds", self.effort.rounds)
 
     def pick(self, names: Iterable[str]) -> list[str]:
         """Those of `names` that were asked for, in their own order."""

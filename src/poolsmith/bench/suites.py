@@ -17,8 +17,8 @@ from poolsmith.report.results import Table
 
 # Each is a function from Settings to a list of Tables, imported only when its suite is run.
 SUITES = {
-    "layers": "poolsmith.bench.contest:layers_suite",
-    "extra": "poolsmith.bench.contest:extra_suite",
+    "layers": "poolsmith.bench.standings:layers_suite",
+    "extra": "poolsmith.bench.standings:extra_suite",
     "scaling": "poolsmith.bench.scaling:run",
 }
 

@@ -7,21 +7,23 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from poolsmith.core.errors import PoolingError
+
 Call: TypeAlias = Callable[[], object]
 
 # The system books other threads' CPU time on its tick, so a look must outlast the slowest tick.
 _IDLE_LOOK = 0.011
-_IDLE_PATIENCE = 3.0
+_IDLE_PATIENCE = 10.0
 
 
 @dataclass(frozen=True)
 class Effort:
     """How long to measure. Times are in seconds."""
 
-    rounds: int = 7
-    turn: float = 0.02
+    rounds: int = 5
+    turn: float = 0.016
     """Each contestant's share of one round."""
-    warm_up: float = 0.1
+    warm_up: float = 0.07
     """Long enough for any contestant to compile, specialise and fill its memory pools."""
 
 
@@ -67,12 +69,15 @@ def repeat(call: Call, seconds: float) -> list[float]:
             gc.enable()
 
 
-def wait_until_idle(patience: float = _IDLE_PATIENCE) -> bool:
-    """Sleep until no other thread of this process is working. False if one never stops."""
+def wait_until_idle(patience: float = _IDLE_PATIENCE) -> None:
+    """Sleep until no other thread of this process is working."""
     deadline = time.perf_counter() + patience
     while time.perf_counter() < deadline:
         before = time.process_time() - time.thread_time()
         time.sleep(_IDLE_LOOK)
         if time.process_time() - time.thread_time() - before < _IDLE_LOOK / 20:
-            return True
-    return False
+            return
+    raise PoolingError(
+        f"another thread of this process is still busy after {patience:g} s, so nothing can be "
+        "timed fairly: if OMP_WAIT_POLICY is ACTIVE, unset it"
+    )

@@ -10,6 +10,8 @@ from rich.progress import Progress
 from poolsmith.bench import suites
 from poolsmith.bench.settings import Settings
 from poolsmith.bench.timing import Effort
+from poolsmith.core.atomic import check_writable
+from poolsmith.report.bars import check_chart_path, save_chart
 from poolsmith.report.results import show
 
 
@@ -22,13 +24,21 @@ def command(
     threads: Annotated[int, typer.Option(help="Threads for every contestant.")] = 1,
     rounds: Annotated[int, typer.Option(help="Turns that each contestant gets.")] = Effort.rounds,
     json: Annotated[Path | None, typer.Option(help="Save every figure to this file.")] = None,
+    plot: Annotated[Path | None, typer.Option(help="Save a chart: .png, .svg or .pdf.")] = None,
 ) -> None:
     """Time poolsmith beside every installed peer and the memory floor."""
-    with Progress(console=Console(stderr=True), auto_refresh=False, transient=True) as progress:
+    for path in filter(None, (json, plot)):
+        check_writable(path)
+    if plot:
+        check_chart_path(plot)
+    errors = Console(stderr=True)
+    with Progress(console=errors, auto_refresh=False, transient=errors.is_terminal) as progress:
         outcome = suites.run(suite, Settings(threads, only or (), Effort(rounds), progress))
-    console = Console()
+    console, footer = Console(), (outcome.setting, outcome.software)
     for table in outcome.tables:
         show(table, console)
-    console.print(outcome.setting, outcome.software, sep="\n", soft_wrap=True, highlight=False)
+    print(*footer, sep="\n")
     if json:
         outcome.save_json(json)
+    if plot:
+        save_chart(outcome.tables, footer, plot)

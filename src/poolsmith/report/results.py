@@ -26,6 +26,8 @@ class Column:
     key: str
     heading: str
     unit: Unit = "text"
+    detail: bool = False
+    """Whether to leave it out where the terminal is too narrow for every column."""
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,10 @@ class Table:
     rows: Sequence[Mapping[str, Any]]
     summary: Mapping[Column, Any] = field(default_factory=dict)
     notes: Sequence[str] = ()
+    marks: Sequence[Column] = ()
+    """Further ratios, which a chart marks beside each bar."""
+    captions: Sequence[Column] = ()
+    """What a chart prints to the right of each bar; by default the columns of seconds."""
 
     def as_json(self) -> dict[str, Any]:
         return {
@@ -68,13 +74,9 @@ def formatted(value: Any, unit: Unit) -> str:
 
 
 def show(table: Table, console: Console) -> None:
-    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    for column in table.columns:
-        grid.add_column(Text(column.heading), justify="left" if column.unit == "text" else "right")
-    for row in table.rows:
-        grid.add_row(*(Text(formatted(row.get(c.key), c.unit)) for c in table.columns))
-    # A narrow terminal may fold the lines, but must never cut a figure short.
-    grid.width = console.measure(grid, options=console.options.update_width(1000)).maximum
+    grid = _grid(table, table.columns, console)
+    if console.is_terminal and (grid.width or 0) > console.width:
+        grid = _grid(table, [column for column in table.columns if not column.detail], console)
     console.print(Text(table.title, style="bold"), soft_wrap=True)
     console.print(grid, crop=False)
     for column, value in table.summary.items():
@@ -83,3 +85,14 @@ def show(table: Table, console: Console) -> None:
     for note in table.notes:
         console.print(Text(note, style="dim"), soft_wrap=True)
     console.print()
+
+
+def _grid(table: Table, columns: Sequence[Column], console: Console) -> rich.table.Table:
+    grid = rich.table.Table(box=rich.box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    for column in columns:
+        grid.add_column(Text(column.heading), justify="left" if column.unit == "text" else "right")
+    for row in table.rows:
+        grid.add_row(*(Text(formatted(row.get(c.key), c.unit)) for c in columns))
+    # A narrow terminal may fold the lines, but must never cut a figure short.
+    grid.width = console.measure(grid, options=console.options.update_width(1000)).maximum
+    return grid

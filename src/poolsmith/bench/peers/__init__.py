@@ -1,0 +1,60 @@
+"""The libraries that poolsmith is measured against. Each module has a function `forms`."""
+
+import importlib
+import importlib.util
+import os
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, TypeAlias
+
+from poolsmith.bench.timing import Call
+from poolsmith.bench.workload import Workload
+from poolsmith.core.dtypes import Array
+
+# A peer's name, its module here, and the packages that it needs.
+_PEERS = {
+    "PyTorch": ("pytorch", ("torch",)),
+    "ONNX Runtime": ("onnx_runtime", ("onnx", "onnxruntime")),
+    "OpenVINO": ("open_vino", ("openvino",)),
+    "LiteRT": ("litert", ("ai_edge_litert",)),
+}
+NAMES = tuple(_PEERS)
+
+
+class Runner(NamedTuple):
+    call: Call
+    """All that is timed."""
+    results: Callable[[], Sequence[Array]]
+    """Runs once and gives the outputs, channels first and with indices counted by plane."""
+    charged: Callable[[], float] = lambda: 1.0
+    """The share of the call's time that counts, asked once it has been timed."""
+
+
+@dataclass(frozen=True)
+class Form:
+    """One way in which a peer can run a layer."""
+
+    name: str
+    build: Callable[[], Runner]
+    internal: bool = False
+    """Whether it works in a layout of the peer's own, which arises only within its networks."""
+
+
+Forms: TypeAlias = Callable[[Workload, int], Iterator[Form]]
+
+
+def installed() -> dict[str, Forms]:
+    """For each installed peer, its forms for a workload and a thread count."""
+    silence_telemetry()
+    return {
+        name: importlib.import_module(f"{__name__}.{module}").forms
+        for name, (module, packages) in _PEERS.items()
+        if all(map(importlib.util.find_spec, packages))
+    }
+
+
+def silence_telemetry() -> None:
+    """ONNX Runtime and OpenVINO's converter report usage, unless this precedes their import."""
+    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+    sys.modules.setdefault("openvino.tools.ovc", None)  # type: ignore[arg-type]

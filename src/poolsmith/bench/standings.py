@@ -1,0 +1,110 @@
+"""The suites of layers: a contest for each, and the tables that sum them up."""
+
+import statistics
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from poolsmith.bench import peers
+from poolsmith.bench.contest import Result, contest
+from poolsmith.bench.layers import Layer, read_layers
+from poolsmith.bench.peers import baseline
+from poolsmith.bench.settings import Settings
+from poolsmith.report.results import Column, Table
+
+_GROUPS: dict[str, Callable[[Layer], bool]] = {
+    "all": lambda layer: True,
+    "forward": lambda layer: layer.is_forward,
+    "plain float32 max, average": lambda layer: layer.is_plain,
+}
+_SPEEDUP = Column("speedup", "speed-up", "ratio")
+_AS_CALLED = Column("speedup_as_called", "as called", "ratio")
+_OVER_FLOOR = Column("over_floor", "÷ floor", "ratio")
+_MARKS = (
+    Column("floor_speedup", "the memory floor: read once, write once", "ratio"),
+    Column(_AS_CALLED.key, "over the peers as called, without their internal layouts", "ratio"),
+)
+
+
+def layers_suite(settings: Settings) -> list[Table]:
+    return _suite("layers", "Layers of real networks", settings)
+
+
+def extra_suite(settings: Settings) -> list[Table]:
+    return _suite("extra", "Images, signals and awkward shapes", settings)
+
+
+def _suite(name: str, title: str, settings: Settings) -> list[Table]:
+    known = read_layers(f"{name}.csv")
+    layers = [known[picked] for picked in settings.pick(known)]
+    rivals = peers.installed()
+    results = [contest(layer, rivals, settings) for layer in settings.track(layers)]
+    absent = [peer for peer in peers.NAMES if peer not in rivals]
+    title = f"{title}: speed-up over the fastest peer of each"
+    return [standings(name, title, results, absent), means(results)]
+
+
+def standings(name: str, title: str, results: Sequence[Result], absent: Sequence[str]) -> Table:
+    entered = {entry.peer for result in results for entry in result.peers}
+    names = Column("name", "layer"), Column("poolsmith", "poolsmith", "seconds")
+    columns = [
+        *names,
+        *(Column(p, p, "seconds", True) for p in (*peers.NAMES, baseline.NAME) if p in entered),
+        _SPEEDUP,
+        _AS_CALLED,
+        Column("floor", "floor", "seconds"),
+        _OVER_FLOOR,
+    ]
+    notes = [
+        "Each peer's input is already in the layout that it likes best. 'As called' leaves out "
+        "the blocked layouts that ONNX Runtime and OpenVINO reach only inside a network.",
+        *(f"{r.layer}: {entry} {why}" for r in results for entry, why in r.left_out.items()),
+    ]
+    if baseline.NAME in entered:
+        notes.append(f"Where no peer could run a layer, NumPy did: {baseline.METHOD}.")
+    if absent:
+        notes.append(f'Not installed: {", ".join(absent)}. pip install ".[bench]" adds them.')
+    captions = names[1], Column("fastest", "peer", "seconds"), Column("fastest_peer", "")
+    rows = [row_of(result) for result in results]
+    return Table(name, title, columns, rows, notes=notes, marks=_MARKS, captions=captions)
+
+
+def row_of(result: Result) -> dict[str, Any]:
+    ranked = sorted(result.peers.items(), key=lambda item: item[1])
+    winner, fastest = ranked[0]
+    as_called = next((time for entry, time in ranked if not entry.internal), fastest)
+    return {
+        **asdict(result.layer),
+        "poolsmith": result.ours,
+        **{entry.peer: time for entry, time in reversed(ranked)},
+        "fastest": fastest,
+        "fastest_peer": winner.peer,
+        "fastest_form": winner.form,
+        "speedup": fastest / result.ours,
+        "speedup_as_called": as_called / result.ours,
+        "floor": result.floor,
+        "over_floor": result.ours / result.floor,
+        "floor_speedup": fastest / result.floor,
+        "forms": {str(entry): time for entry, time in ranked},
+        "left_out": {str(entry): why for entry, why in result.left_out.items()},
+    }
+
+
+def means(results: Sequence[Result]) -> Table:
+    ratios = _SPEEDUP, _AS_CALLED, _OVER_FLOOR, Column("floor_speedup", "peers ÷ floor", "ratio")
+    rows = []
+    for group, belongs in _GROUPS.items():
+        if members := [row_of(result) for result in results if belongs(result.layer)]:
+            mean = {c.key: statistics.geometric_mean(m[c.key] for m in members) for c in ratios}
+            rows.append({"name": group, "layers": len(members), **mean})
+    summary = {}
+    for column, heading, extreme in (
+        (_SPEEDUP, "Least speed-up", min),
+        (_AS_CALLED, "Least speed-up as called", min),
+        (_OVER_FLOOR, "Furthest from the floor", max),
+    ):
+        value, name = extreme((row[column.key], row["name"]) for row in map(row_of, results))
+        summary[Column(f"worst_{column.key}", f"{heading} ({name})", "ratio")] = value
+    count = Column("layers", "layers", "number")
+    columns = Column("name", "group"), count, *ratios
+    return Table("means", "Geometric means", columns, rows, summary, marks=_MARKS, captions=[count])
