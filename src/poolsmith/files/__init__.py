@@ -1,1 +1,5 @@
-"""Arrays on disk, and writes that never leave half a file."""
+"""Arrays on disk: .npy files, images and Zarr stores, pooled from one to another."""
+
+from poolsmith.files.job import Job, run
+
+__all__ = ["Job", "run"]

@@ -1,0 +1,76 @@
+"""`poolsmith run`: an operator, from files to files."""
+
+import signal
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from poolsmith.api.operator import parse
+from poolsmith.cli import options
+from poolsmith.core.dtypes import Shape
+from poolsmith.core.errors import PoolingError
+
+_INTERRUPTED = 130
+
+
+def _read_chunks(text: str | None) -> Shape | None:
+    try:
+        return None if text is None else options.read_shape(text)
+    except PoolingError:
+        raise PoolingError(f"--chunks {text!r}: must be lengths, such as 64,64,64") from None
+
+
+def command(
+    operator: options.OperatorText,
+    inputs: Annotated[
+        list[Path],
+        typer.Argument(metavar="INPUT...", help="A .npy, PNG, JPEG, TIFF or Zarr for each input."),
+    ],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="A .npy, .png, .jpg, .tif or .zarr to write.")
+    ],
+    indices: Annotated[Path | None, typer.Option(help="Also write a max pool's indices.")] = None,
+    layout: Annotated[
+        str | None, typer.Option(help="The input's axes, such as DHW or NHWC. Inferred for images.")
+    ] = None,
+    input_quant: options.InputQuantText = None,
+    output_quant: options.OutputQuantText = None,
+    zarr_format: Annotated[
+        int | None, typer.Option(help="2 or 3. By default the input's, or else 3.")
+    ] = None,
+    chunks: Annotated[
+        str | None, typer.Option(help="A Zarr output's chunk shape, such as 64,64,64.")
+    ] = None,
+    scheduler: Annotated[
+        str | None,
+        typer.Option(metavar="ADDRESS", help="Run on this Dask cluster, not on local threads."),
+    ] = None,
+) -> None:
+    """Pool arrays and images. Zarr stores and large .npy files are streamed."""
+    from rich.console import Console
+
+    from poolsmith import files
+
+    job = files.Job(
+        parse(operator),
+        inputs,
+        output,
+        indices,
+        layout,
+        options.read_quant(input_quant),
+        options.read_quant(output_quant),
+        zarr_format,
+        _read_chunks(chunks),
+        scheduler,
+    )
+    # A batch system stops jobs with SIGTERM, which deserves the same tidying as Ctrl-C.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        lines = files.run(job, Console(stderr=True))
+    except KeyboardInterrupt:
+        typer.echo(f"poolsmith: interrupted; no unfinished output was left at {output}", err=True)
+        raise typer.Exit(_INTERRUPTED) from None
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+    typer.echo("\n".join(lines))

@@ -1,0 +1,3 @@
+from tests.files.support import run
+
+__all__ = ["run"]
