@@ -1,8 +1,9 @@
 """Operators: a dialect's attributes, ready to be called on arrays."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +19,10 @@ from poolsmith.dialects.definition import Call, Definition
 from poolsmith.dialects.registry import define
 from poolsmith.dialects.text import from_text, to_text
 
+if TYPE_CHECKING:
+    from poolsmith.api.translation import Translation
+    from poolsmith.dialects.miopen import Workspace
+
 _Runner = Callable[..., tuple[Array, ...]]
 _Describe = Callable[..., Operation]
 
@@ -29,7 +34,7 @@ class Operator:
 
     def __init__(self, definition: Definition) -> None:
         self._definition = definition
-        self._text = to_text(definition)
+        self._text = self._key = to_text(definition)
 
     def __call__(
         self,
@@ -74,7 +79,38 @@ class Operator:
 
     def output_shape(self, shape: Sequence[int]) -> Shape:
         """The shape of the first output, given that of the first input."""
-        return self._definition.outline(Call.checked(shape)).outputs[0].shape
+        return self._definition.outline(self._call(shape)).outputs[0].shape
+
+    def translate(
+        self,
+        dialect: str,
+        shape: Sequence[int],
+        *,
+        dtype: Any = "float32",
+        input_quant: Quant | None = None,
+        output_quant: Quant | None = None,
+    ) -> "Translation":
+        """An operator of `dialect` with equal windows and divisors at this shape, or a refusal
+        with a counterexample. Its `.differences` lists what may still differ."""
+        from poolsmith.api.translation import Translation
+        from poolsmith.dialects.translate import translate
+
+        call = self._call(shape, dtype, input_quant=input_quant, output_quant=output_quant)
+        translated = translate(self._definition, dialect, call)
+        for difference in translated.differences:
+            if difference.integer:
+                warnings.warn(f"the translation may differ in {difference.text}", stacklevel=2)
+        return Translation(translated, call)
+
+    def workspace_size(
+        self, shape: Sequence[int], dtype: Any = "float32", alignment: int = 1
+    ) -> "Workspace":
+        """The bytes that MIOpen asks for: an int, whose `.sufficient` is what it really needs."""
+        from poolsmith.dialects.miopen import Pooling
+
+        if not isinstance(self._definition, Pooling):
+            raise PoolingError(f"{self} has no workspace: only miopen.Pooling does")
+        return self._definition.workspace(self._call(shape, dtype), alignment)
 
     def __repr__(self) -> str:
         return self._text
@@ -87,7 +123,10 @@ class Operator:
 
     def _describe(self, shape: Any, dtype: Any = "float32", **options: Any) -> Operation:
         """The core description; `options` are those of `Call.checked`."""
-        return self._definition.describe(Call.checked(shape, dtype, **options))
+        return self._definition.describe(self._call(shape, dtype, **options))
+
+    def _call(self, shape: Any, dtype: Any = "float32", **options: Any) -> Call:
+        return Call.checked(shape, dtype, **options)
 
     def _settled(self, inputs: tuple[Any, ...]) -> tuple["Operator", tuple[Any, ...]]:
         """The operator and its data, where attributes come from an input or are drawn at random."""
@@ -139,7 +178,7 @@ class Operator:
             return lazy.call(describe, inputs[0], options, out)
         arrays = inputs if plain else _arrays(names, inputs)
         targets = () if out is None else intake.as_outputs(out, arrays)
-        key = (self._text, len(arrays), options)
+        key = (self._key, len(arrays), options)
         for array in (*arrays, *targets):
             key += (array.shape, array.strides, array.dtype)
         try:

@@ -9,6 +9,7 @@ from poolsmith.api.operator import Operator, parse
 from poolsmith.core.dtypes import Shape
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.quant import Quant
+from poolsmith.dialects.driver import read_driver_line
 
 OperatorText = Annotated[
     str,
@@ -51,7 +52,10 @@ def read_quant(text: str | None) -> Quant | None:
 def read_operator(
     text: str, shape: str | None, dtype: str | None, default_dtype: str = "float32"
 ) -> tuple[Operator, Shape, str]:
-    """An operator with the shape and type of its input."""
+    """An operator with the shape and type of its input, which a MIOpenDriver line supplies."""
+    if line := read_driver_line(text):
+        lengths = line.shape if shape is None else read_shape(shape)
+        return Operator(line.definition), lengths, dtype or line.dtype
     if shape is None:
         raise PoolingError("--shape is needed, such as --shape 1,3,32,32")
     return parse(text), read_shape(shape), dtype or default_dtype

@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Literal, Self, TypeAlias
+from typing import Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
@@ -59,6 +59,13 @@ class Windows(ABC):
     def divisors(self) -> Array:
         return np.array([self.divisor(o) for o in range(self.count)], np.int64)
 
+    def constant_divisor(self) -> int | None:
+        """The divisor that every window has, where that is plain from the two ends."""
+        first, last = self.divisor(0), self.divisor(self.count - 1)
+        if self.count == 1:
+            return max(first, 1)
+        return first if isinstance(self, Sliding) and first == last == self.kernel else None
+
     def halo(self, outputs: range) -> range:
         """The run of input cells that spans the windows of `outputs`."""
         start = min(max(self.taps(outputs[0])[0], 0), self.size)
@@ -105,6 +112,14 @@ class Windows(ABC):
         return bisect_left(range(self.count), True, key=lambda o: holds(self.taps(o)))
 
 
+class Asked(NamedTuple):
+    """What a table was made from but does not depend on. For explaining, never for computing."""
+
+    after: int
+    rule: SizeRule
+    divisor: DivisorRule
+
+
 @dataclass(frozen=True)
 class Sliding(Windows):
     """Window o has `kernel` taps, `dilation` apart, from `o * stride - before`."""
@@ -113,6 +128,7 @@ class Sliding(Windows):
     stride: int = 1
     before: int = 0
     dilation: int = 1
+    asked: Asked | None = field(default=None, compare=False, repr=False)
 
     @property
     def span(self) -> int:
@@ -173,7 +189,7 @@ class PerPlane:
         ends = self.starts + self.kernel
         if (self.starts < 0).any() or (ends > self.size).any() or (np.diff(ends) < 0).any():
             raise PoolingError(
-                f"windows of {self.kernel} cells must start in order, inside the axis of {self.size}"
+                f"windows of {self.kernel} cells must start in order, in an axis of {self.size}"
             )
 
     @property
@@ -210,7 +226,9 @@ def sliding(
         "padded": (-before, size + after),
         "kernel": (-before, (count - 1) * stride - before + span),
     }[divisor]
-    return Sliding(size, count, counted, kernel, stride, before, dilation)
+    return Sliding(
+        size, count, counted, kernel, stride, before, dilation, Asked(after, rule, divisor)
+    )
 
 
 def same_pads(

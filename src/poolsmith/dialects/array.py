@@ -1,6 +1,7 @@
 """poolsmith's own functions: PyTorch's meaning, without its needless refusals."""
 
 import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
@@ -10,7 +11,8 @@ from poolsmith.core.errors import PoolingError
 from poolsmith.core.operations import Unpool
 from poolsmith.core.pool import Max, Mean, Norm, Numbering, Pool, Reduction
 from poolsmith.core.windows import DivisorRule, Windows, adaptive, same_pads, sliding
-from poolsmith.dialects.definition import Call, Definition
+from poolsmith.dialects.common import Axis
+from poolsmith.dialects.definition import Attributes, Call, Definition
 
 _DEFAULT_LAYOUTS = {1: "W", 2: "HW", 4: "NCHW", 5: "NCDHW"}
 
@@ -41,6 +43,25 @@ def _pad_pairs(padding: Any) -> list[tuple[int, int]]:
             raise PoolingError(f"padding={padding!r}: an entry is an int or a (before, after) pair")
         pairs.append((sides[0], sides[-1]))
     return pairs
+
+
+def _spelt(axes: Sequence[Axis], **rest: Any) -> Iterator[Attributes]:
+    """Explicit pads can say any sliding windows, but an overhang that is not counted needs ceil."""
+    pads, dilations = [axis.pads for axis in axes], [axis.dilation for axis in axes]
+    for ceil_mode in (False, True):
+        yield {
+            "kernel": [axis.kernel for axis in axes],
+            "stride": [axis.stride for axis in axes],
+            "padding": pads if any(map(any, pads)) else 0,
+            "dilation": dilations if max(dilations) > 1 else 1,
+            "ceil_mode": ceil_mode,
+            "layout": _layout_for(axes),
+            **rest,
+        }
+
+
+def _layout_for(axes: Sequence[Axis]) -> str | None:
+    return "NCW" if len(axes) == 1 else None
 
 
 @dataclass(frozen=True)
@@ -135,6 +156,11 @@ class MaxPool(_Windowed):
     def describe(self, call: Call) -> Pool:
         return self._pool(call, Max(), indices=checks.flag("return_indices", self.return_indices))
 
+    @classmethod
+    def spellings(cls, pool: Pool, axes: Sequence[Axis]) -> Iterator[Attributes]:
+        if isinstance(pool.reduction, Max):
+            yield from _spelt(axes, return_indices=pool.numbering is not None)
+
 
 @dataclass(frozen=True)
 class AvgPool(_Windowed):
@@ -157,6 +183,12 @@ class AvgPool(_Windowed):
     def describe(self, call: Call) -> Pool:
         return self._pool(call, Mean(), self.divisor)
 
+    @classmethod
+    def spellings(cls, pool: Pool, axes: Sequence[Axis]) -> Iterator[Attributes]:
+        if isinstance(pool.reduction, Mean):
+            yield from _spelt(axes, divisor=pool.divisor)
+            yield from _spelt(axes, count_include_pad=False)
+
 
 @dataclass(frozen=True)
 class _Exponent:
@@ -175,6 +207,11 @@ class LpPool(_Windowed, _Exponent):  # the last base's fields come first: lp_poo
     def describe(self, call: Call) -> Pool:
         return self._pool(call, Norm(float(self.p)), divisor=1)
 
+    @classmethod
+    def spellings(cls, pool: Pool, axes: Sequence[Axis]) -> Iterator[Attributes]:
+        if isinstance(pool.reduction, Norm):
+            yield from _spelt(axes, p=pool.reduction.p)
+
 
 @dataclass(frozen=True)
 class _Adaptive(_Function):
@@ -191,6 +228,11 @@ class _Adaptive(_Function):
             # As in PyTorch, None keeps an axis's length.
             wanted = [size if n is None else n for size, n in zip(sizes, wanted, strict=True)]
         return tuple(map(adaptive, sizes, checks.per_axis("size", wanted, len(sizes))))
+
+    @classmethod
+    def spellings(cls, pool: Pool, axes: Sequence[Axis]) -> Iterator[Attributes]:
+        if isinstance(pool.reduction, Max if cls is AdaptiveMaxPool else Mean):
+            yield {"size": [w.count for w in pool.windows], "layout": _layout_for(axes)}
 
 
 @dataclass(frozen=True)

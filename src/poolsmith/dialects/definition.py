@@ -108,6 +108,8 @@ class Definition(ABC):
     input_names: ClassVar[tuple[str, ...]] = ("x",)
     channels_last: ClassVar[bool] = False
     """Of the default layout."""
+    adapts: ClassVar[bool] = False
+    """Whether it takes an output size in place of a window."""
     settles: ClassVar[bool] = False
     """Whether `settled` must be asked at every call."""
 

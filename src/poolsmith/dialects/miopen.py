@@ -117,6 +117,7 @@ class Pooling(Definition):
         )
 
     def workspace(self, call: Call, alignment: int) -> Workspace:
+        checks.integer("alignment", alignment)
         outputs = math.prod(self.describe(call).output_shape)
         main = outputs * np.dtype(self.index_type).itemsize if self.mode == "max" else 0
         if not self._transposes:

@@ -11,7 +11,7 @@ from poolsmith.core import checks
 from poolsmith.core.dtypes import Shape, finite_range
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.pool import Max, Mean, Norm, Pool
-from poolsmith.core.windows import Windows, adaptive, whole
+from poolsmith.core.windows import DivisorRule, Windows, adaptive, whole
 from poolsmith.dialects import common
 from poolsmith.dialects.common import Axis
 from poolsmith.dialects.definition import Attributes, Call, Definition
@@ -64,7 +64,8 @@ class PoolNd(Definition):
         if self.adaptive:
             return tuple(map(adaptive, sizes, [axis.kernel for axis in self._axes()]))
         axes = common.resolved(self._axes(), sizes, self.padding_algorithm)
-        windows = common.windows_over(axes, sizes, "ceil" if self.ceil_mode else "floor")
+        divisor: DivisorRule = "valid" if self.exclusive else "padded"
+        windows = common.windows_over(axes, sizes, "ceil" if self.ceil_mode else "floor", divisor)
         if self.exclusive:
             return windows
         # Paddle counts the leading pad's width at both ends.

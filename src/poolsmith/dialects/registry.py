@@ -65,6 +65,12 @@ def _plain(name: str, value: Any) -> Any:
         value = value.decode(errors="replace")
     if checks.is_sequence(value):
         return tuple(_plain(name, entry) for entry in value)
-    if value is None or isinstance(value, int | float | str):
-        return value
+    if value != value:
+        raise PoolingError(f"{name}={value!r}: must not be NaN")
+    # An enumeration's member would print as its name.
+    for kind in (bool, int, float):
+        if isinstance(value, kind):
+            return kind(value)
+    if value is None or isinstance(value, str):
+        return value and str.__str__(value)
     raise PoolingError(f"{name}={value!r}: must be a number, a string or a sequence of them")

@@ -5,6 +5,7 @@ from typing import Any
 
 from poolsmith.core.errors import PoolingError
 from poolsmith.dialects.definition import Definition
+from poolsmith.dialects.driver import read_driver_line
 from poolsmith.dialects.registry import define
 
 _FORM = "write one call, such as max_pool(3, stride=2) or onnx.MaxPool(kernel_shape=[3, 3])"
@@ -22,7 +23,9 @@ def to_text(definition: Definition) -> str:
 
 
 def from_text(text: str) -> Definition:
-    """Read a call whose arguments are literals. Nothing is evaluated."""
+    """Read a call whose arguments are literals, or a MIOpenDriver line. Nothing is evaluated."""
+    if isinstance(text, str) and (line := read_driver_line(text)):
+        return line.definition
     try:
         call = ast.parse(text.strip(), mode="eval").body
     except (SyntaxError, ValueError, AttributeError, RecursionError, MemoryError):
@@ -45,7 +48,8 @@ def from_text(text: str) -> Definition:
 def _literal(value: Any) -> str:
     if isinstance(value, tuple):
         return f"[{', '.join(map(_literal, value))}]"
-    return repr(value)
+    # inf is a name, not a literal.
+    return repr(value).replace("inf", "1e999") if isinstance(value, float) else repr(value)
 
 
 def _value(node: ast.expr) -> Any:

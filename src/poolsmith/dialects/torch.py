@@ -199,6 +199,7 @@ class LpPool(_Windowed):
 @dataclass(frozen=True)
 class AdaptiveAvgPool(_Function):
     reduction: ClassVar[Reduction] = Mean()
+    adapts: ClassVar[bool] = True
     output_size: Any
 
     def __post_init__(self) -> None:

@@ -1,0 +1,248 @@
+"""Whether two pools are equal: decided on their window tables, in closed form."""
+
+import math
+from bisect import bisect_left
+from collections.abc import Iterator
+from fractions import Fraction
+from itertools import pairwise
+from typing import NamedTuple, TypeAlias
+
+from poolsmith.core.dtypes import Shape, finite_range, is_float
+from poolsmith.core.pool import Max, Mean, Norm, Pool, resized
+from poolsmith.core.quant import Rounding
+from poolsmith.core.windows import Proportional, Windows
+
+Names: TypeAlias = tuple[str, str]
+
+_TIES = {"even": "to even", "away": "away from zero", "up": "up"}
+
+
+class Mismatch(NamedTuple):
+    """A counterexample: an output cell, in the first pool's layout, and why it differs."""
+
+    cell: Shape
+    reason: str
+
+    def __str__(self) -> str:
+        return f"output cell {self.cell} {self.reason}"
+
+
+class Difference(NamedTuple):
+    """A way in which pools with equal windows and divisors may still disagree."""
+
+    text: str
+    integer: bool = False
+
+
+def mismatch(a: Pool, b: Pool, names: Names) -> Mismatch | None:
+    """The first output that differs in its cells, its divisor or its formula.
+
+    The pools have one kind of reduction and equal pooled lengths, in any two layouts.
+    """
+    anchor = [_first_with_cells(windows) for windows in a.windows]
+    suspects = [tuple(anchor)]
+    for axis, (ours, theirs) in enumerate(zip(a.windows, b.windows, strict=True)):
+        firsts = [first_differing(a, b, axis), *(run.start for run in ours.empty())]
+        if a.brink is not None or b.brink is not None:
+            firsts += [o for w in (ours, theirs) for at in w.at_brink() for o in (at, at + 1)]
+        last = max(ours.count, theirs.count) - 1
+        suspects += [
+            resized(suspects[0], [axis], [o]) for o in firsts if o is not None and o <= last
+        ]
+    for at in sorted(suspects) if any(w.count for w in (*a.windows, *b.windows)) else ():
+        if reason := _at_cell(a, b, at, names) or _in_formula(a, b, names):
+            return Mismatch(resized((0,) * len(a.shape), a.axes, at), reason)
+    return None
+
+
+def first_differing(a: Pool, b: Pool, axis: int) -> int | None:
+    """The first output of a pooled axis with other cells, or a divisor out of proportion.
+
+    Proportion is all that one axis can show, since another may hold the inverse factor.
+    """
+    ours, theirs = a.windows[axis], b.windows[axis]
+    if ours == theirs and (a.divisor is None) == (b.divisor is None):
+        return None
+    anchor = _first_with_cells(ours)
+
+    def share(pool: Pool, o: int) -> int:
+        tabled = pool.divisor is None and not isinstance(pool.reduction, Max)
+        return pool.windows[axis].divisor(o) if tabled else 1
+
+    def differs(o: int) -> bool:
+        if (cells := ours.cells(o)) != theirs.cells(o):
+            return True
+        return bool(cells) and share(a, o) * share(b, anchor) != share(b, o) * share(a, anchor)
+
+    found = [] if ours.count == theirs.count else [min(ours.count, theirs.count)]
+    for run in _runs(ours, theirs):
+        if differs(run[0]):
+            found.append(run[0])
+        elif differs(run[-1]):
+            found.append(run[bisect_left(run, True, key=differs)])
+    return min(found, default=None)
+
+
+def _runs(a: Windows, b: Windows) -> Iterator[range]:
+    """Runs of outputs along which two tables that start equal, once parted, stay parted.
+
+    Between the outputs where a window's end crosses an edge, first cells, last cells and divisors
+    are linear (for dilated windows, in each phase), or the floor of something linear.
+    """
+    count = min(a.count, b.count)
+    cuts = {0, count}
+    for windows in (a, b):
+        for edge in (0, windows.size, *windows.counted):
+            crossing = windows.readers(range(edge, edge))
+            cuts |= {min(crossing.start, count), min(crossing.stop, count)}
+    for start, stop in pairwise(sorted(cuts)):
+        period = math.lcm(a.taps(start).step, b.taps(start).step)
+        if isinstance(a, Proportional) and isinstance(b, Proportional):
+            period = stop - start
+        elif all(len(w.cells(start)) == w.divisor(start) == len(w.taps(start)) for w in (a, b)):
+            period = 1
+        for phase in range(start, min(start + period, stop)):
+            yield range(phase, stop, period)
+
+
+def _first_with_cells(windows: Windows) -> int:
+    first = 0
+    for run in windows.empty():
+        first = run.stop if run.start == first else first
+    return first if first < windows.count else 0
+
+
+def divisor_at(pool: Pool, at: Shape) -> Fraction:
+    """What the total of the window at these pooled coordinates is divided by."""
+    tabled = math.prod(w.divisor(o) for w, o in zip(pool.windows, at, strict=True))
+    gain = pool.reduction.gain if isinstance(pool.reduction, Norm) else 1
+    return (pool.divisor or tabled) / Fraction(gain)
+
+
+def cells_text(cells: range) -> str:
+    if len(cells) < 2:
+        return str(cells[0]) if cells else "none"
+    return f"{cells[0]}..{cells[-1]}" + (f" step {cells.step}" if cells.step > 1 else "")
+
+
+def _at_cell(a: Pool, b: Pool, at: Shape, names: Names) -> str | None:
+    def each(ours: object, theirs: object) -> str:
+        return f"{ours} in {names[0]}, {theirs} in {names[1]}"
+
+    axes = list(zip(a.windows, b.windows, at, strict=True))
+    if any(o >= min(ours.count, theirs.count) for ours, theirs, o in axes):
+        sizes = ("x".join(str(w.count) for w in pool.windows) for pool in (a, b))
+        equal = all(ours.count == theirs.count for ours, theirs, _ in axes)
+        return None if equal else f"exists in only one: the output is {each(*sizes)}"
+    for axis, (ours, theirs, o) in zip(a.axes, axes, strict=True):
+        if ours.cells(o) != theirs.cells(o):
+            read = each(cells_text(ours.cells(o)), cells_text(theirs.cells(o)))
+            return f"reads other cells of axis {axis}: {read}"
+    if not all(ours.cells(o) for ours, _, o in axes):
+        x, y = _of_empty(a, at), _of_empty(b, at)
+        same = x == y or (math.isnan(x) and math.isnan(y))
+        return None if same else f"holds no input cell, and is {each(f'{x:g}', f'{y:g}')}"
+    if not isinstance(a.reduction, Max) and divisor_at(a, at) != divisor_at(b, at):
+        return f"is divided by {each(divisor_at(a, at), divisor_at(b, at))}"
+    return None
+
+
+def _of_empty(pool: Pool, at: Shape) -> float:
+    pairs = zip(pool.windows, at, strict=True)
+    if pool.brink is not None and any(o in windows.at_brink() for windows, o in pairs):
+        return pool.brink
+    assert pool.empty is not None
+    return pool.empty
+
+
+def _in_formula(a: Pool, b: Pool, names: Names) -> str | None:
+    """What differs at every output alike."""
+    if isinstance(ours := a.reduction, Norm) and isinstance(theirs := b.reduction, Norm):
+        if ours.p != theirs.p:
+            return f"has the exponent {ours.p:g} in {names[0]}, {theirs.p:g} in {names[1]}"
+        signed = a.dtype.kind != "u" or a.rounding.input_zero
+        if ours.absolute != theirs.absolute and ours.p % 2 and signed:
+            return f"differs for a negative input: only {names[theirs.absolute]} takes abs(x)"
+    shifts = [pool.rounding.output_zero - pool.rounding.input_zero for pool in (a, b)]
+    if shifts[0] != shifts[1]:
+        return f"has its zero point moved by {shifts[0]} in {names[0]}, {shifts[1]} in {names[1]}"
+    if _clamp(a) != _clamp(b):
+        spans = [f"[{low:g}, {high:g}]" for low, high in (a.bounds, b.bounds)]
+        return f"is clamped to {spans[0]} in {names[0]}, {spans[1]} in {names[1]}"
+    return None
+
+
+def _clamp(pool: Pool) -> tuple[float, float]:
+    """The bounds, less those that touch only -inf or the lowest code of a signed type."""
+    lowest = finite_range(pool.dtype)[0] + (pool.dtype.kind == "i")
+    return max(pool.bounds[0], lowest), pool.bounds[1]
+
+
+def differences(a: Pool, b: Pool, names: Names) -> list[Difference]:
+    """What may differ between pools that have no `mismatch`."""
+    found = []
+    ours, theirs = a.reduction, b.reduction
+    if is_float(a.dtype) and isinstance(ours, Max) and ours != theirs:
+        skips, keeps = names if ours.nan == "skip" else names[::-1]
+        found.append(Difference(f"NaN: {keeps} propagates it, {skips} skips it"))
+    if a.bounds != b.bounds:
+        low, high = sorted((a.bounds[0], b.bounds[0]))
+        raises = names[b.bounds[0] == high]
+        text = f"lowest value: {raises} gives {high:g} in place of {low:g}"
+        found.append(Difference(text, not is_float(a.dtype)))
+    if not is_float(a.dtype) and (rounding := _rounding_difference(a, b, names)):
+        found.append(Difference(f"integer rounding: {rounding}", True))
+    if a.numbering and (indices := _index_difference(a, b, names)):
+        found.append(Difference(f"indices: {indices}"))
+    return found
+
+
+def _rounding_difference(a: Pool, b: Pool, names: Names) -> str | None:
+    ours, theirs = a.rounding, b.rounding
+    if ours.ratio != theirs.ratio:
+        return (
+            f"results are scaled by {ours.ratio:.6g} in {names[0]}, {theirs.ratio:.6g} in "
+            f"{names[1]}, as a fixed-point multiplier is inexact"
+        )
+    if ours == theirs or (ours.ratio % 1 == 0 and not _has_halves(a)):
+        return None
+    if ours.ratio == 1:
+        low, high = map(int, finite_range(a.dtype))
+        edges = (low + 1, high - 1, ours.input_zero, theirs.input_zero)
+        floors = {code for edge in edges for code in (edge - 1, edge) if low <= code < high}
+        if all(_tie_goes_up(ours, code) == _tie_goes_up(theirs, code) for code in floors):
+            return None
+    rules = [
+        _TIES[r.ties] + (f" about the zero point {r.input_zero}" if r.input_zero else "")
+        for r in (ours, theirs)
+    ]
+    return f"ties go {rules[0]} in {names[0]}, {rules[1]} in {names[1]}: a step apart"
+
+
+def _tie_goes_up(rounding: Rounding, floor: int) -> bool:
+    centred = floor - rounding.input_zero
+    return {"even": centred % 2 == 1, "away": centred >= 0, "up": True}[rounding.ties]
+
+
+def _has_halves(pool: Pool) -> bool:
+    """Whether an integer pool's exact result may lie halfway between two codes."""
+    if not isinstance(pool.reduction, Mean):
+        return isinstance(pool.reduction, Norm)
+    if pool.divisor is not None:
+        return pool.divisor % 2 == 0
+    return any(
+        isinstance(w, Proportional)
+        or any(w.divisor(o) % 2 == 0 for run in _runs(w, w) for o in run[:2] if w.cells(o))
+        for w in pool.windows
+    )
+
+
+def _index_difference(a: Pool, b: Pool, names: Names) -> str | None:
+    if a.numbering is None or b.numbering is None:
+        return f"{names[1]} has none"
+    if a.numbering == b.numbering and a.index_weights()[0] == b.index_weights()[0]:
+        return None
+    if a.numbering == b.numbering and a.numbering.scope == "plane":
+        return None
+    ours, theirs = (f"{n.dtype} within the {n.scope}" for n in (a.numbering, b.numbering))
+    return f"{ours} in {names[0]}, {theirs} in {names[1]}, each in its own layout"

@@ -1,0 +1,132 @@
+"""The `MIOpenDriver pool` lines that MIOpen logs, in the formats before and since July 2022."""
+
+import re
+from typing import NamedTuple
+
+from poolsmith.core import checks
+from poolsmith.core.dtypes import Shape
+from poolsmith.core.errors import PoolingError, unknown
+from poolsmith.dialects.definition import Definition
+from poolsmith.dialects.registry import define
+
+_START = re.compile(r"MIOpenDriver(?:\.exe)?\s+(?=[a-z])|^\s*(?=pool\w*\s+-)", re.IGNORECASE)
+_DTYPES = {"pool": "float32", "poolfp16": "float16", "poolbfp16": "bfloat16"}
+_MODES = {"max": "max", "avg": "average", "avg_in": "average_inclusive"}
+_INDEX_TYPES = {f"miopenIndexUint{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
+# Each flag's letter, long name and default. None marks one that leaves the operator as it is.
+_FLAGS = (
+    *zip("Zyx", ("win_d", "win_h", "win_w"), "333", strict=True),
+    *zip("svu", ("pool_stride_d", "pool_stride_h", "pool_stride_w"), "111", strict=True),
+    *zip("opq", ("pad_d", "pad_h", "pad_w"), "000", strict=True),
+    ("m", "mode", "max"),
+    ("z", "pad_mode", "default"),
+    ("M", "index_position", "0"),
+    ("I", "index_type", "miopenIndexUint8"),
+    ("n", "batchsize", "100"),
+    ("c", "in_channels", "3"),
+    ("D", "in_d", "32"),
+    ("H", "in_h", "32"),
+    ("W", "in_w", "32"),
+    ("d", "spatial_dim", "2"),
+    ("", "input", ""),
+    ("", "dinput", None),
+    ("O", "output", None),
+    ("", "doutput", None),
+    ("F", "forw", None),
+    ("t", "time", None),
+    ("i", "iter", None),
+    ("V", "verify", None),
+    ("w", "wall", None),
+    ("P", "print", None),
+    ("r", "pad_val", None),
+)
+_NAMES = {f"--{name}": name for _, name, _ in _FLAGS} | {f"-{c}": n for c, n, _ in _FLAGS if c}
+
+
+class DriverLine(NamedTuple):
+    definition: Definition
+    shape: Shape
+    """As NumPy holds the input: channels last for an NHWC tensor."""
+    dtype: str
+
+
+def read_driver_line(text: str) -> DriverLine | None:
+    """What a logged line says, or None if the text is not such a line."""
+    if not (start := _START.search(text)):
+        return None
+    if _START.search(text, start.end() + 1):
+        raise PoolingError("the text holds several MIOpenDriver lines: give one")
+    command, *words = text[start.end() :].splitlines()[0].split()
+    dtype = _DTYPES[checks.choice("MIOpenDriver command", command, _DTYPES)]
+    flags = _flags(words)
+    shape, layout = _tensor(flags)
+    axes = "dhw"[5 - len(shape) :]
+    in_image = checks.choice("-M", flags["index_position"], "01") == "1"
+    attributes = {
+        "mode": _MODES[checks.choice("-m", flags["mode"], _MODES)],
+        "lens": [_number(flags, f"win_{axis}") for axis in axes],
+        "pads": [_number(flags, f"pad_{axis}") for axis in axes],
+        "strides": [_number(flags, f"pool_stride_{axis}") for axis in axes],
+        "padding_mode": flags["pad_mode"],
+        "index_type": _INDEX_TYPES[checks.choice("-I", flags["index_type"], _INDEX_TYPES)],
+        # In 3-D the driver ignores -M and counts in the image, which is the default there.
+        "index_mode": "image" if in_image and len(axes) == 2 else None,
+        "layout": layout,
+    }
+    return DriverLine(define("miopen", "Pooling", (), attributes), shape, dtype)
+
+
+def _flags(words: list[str]) -> dict[str, str]:
+    flags = {name: default for _, name, default in _FLAGS if default is not None}
+    for at in range(0, len(words), 2):
+        if words[at] not in _NAMES:
+            raise unknown("MIOpenDriver flag", words[at], _NAMES)
+        if at + 1 == len(words) or words[at + 1] in _NAMES:
+            raise PoolingError(f"MIOpenDriver flag {words[at]} needs a value")
+        flags[_NAMES[words[at]]] = words[at + 1]
+    if "x" in flags["in_w"]:  # the newer driver's -W is --input
+        flags["input"] = flags["in_w"]
+    return flags
+
+
+def _number(flags: dict[str, str], name: str) -> int:
+    if not re.fullmatch("[0-9]{1,18}", flags[name]):
+        spellings = " or ".join(flag for flag, meant in _NAMES.items() if meant == name)
+        raise PoolingError(f"MIOpenDriver flag {spellings}: {flags[name]!r} is not a whole number")
+    return int(flags[name])
+
+
+def _tensor(flags: dict[str, str]) -> tuple[Shape, str | None]:
+    """The input's NumPy shape, and its layout unless that is the default."""
+    if not flags["input"]:
+        axes = "dhw"[-int(checks.choice("-d", flags["spatial_dim"], "23")) :]
+        names = ("batchsize", "in_channels", *(f"in_{axis}" for axis in axes))
+        return tuple(_number(flags, name) for name in names), None
+    text, _, order = flags["input"].partition(",")
+    lengths = _lengths(text, flags["input"])
+    first = "NCHW" if len(lengths) == 4 else "NCDHW"
+    last = f"N{first[2:]}C"
+    if order[:1].isdigit():
+        strides = _lengths(order, flags["input"])
+        fits = (name for name in (first, last) if _descends(name, first, lengths, strides))
+        order = next(fits, order)
+    if checks.choice("--input layout", order or first, (first, last)) == first:
+        return lengths, None
+    return (lengths[0], *lengths[2:], lengths[1]), last
+
+
+def _lengths(text: str, tensor: str) -> Shape:
+    if not re.fullmatch("[0-9]{1,18}(x[0-9]{1,18}){3,4}", text):
+        raise PoolingError(
+            f"--input {tensor}: needs 4 or 5 lengths, then a layout or as many strides, "
+            "such as 32x64x55x55,NHWC"
+        )
+    return tuple(map(int, text.split("x")))
+
+
+def _descends(layout: str, letters: str, lengths: Shape, strides: Shape) -> bool:
+    """Whether the strides, listed in the order of `letters`, nest the axes as `layout` does."""
+    if len(strides) != len(lengths):
+        return False
+    steps = [strides[axis] for axis in map(letters.index, layout) if lengths[axis] > 1]
+    return steps == sorted(steps, reverse=True)

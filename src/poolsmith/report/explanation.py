@@ -1,0 +1,195 @@
+"""What `poolsmith explain` prints."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import replace
+
+import rich.box
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from poolsmith.core.compare import cells_text, divisor_at
+from poolsmith.core.dtypes import is_float
+from poolsmith.core.errors import PoolingError
+from poolsmith.core.operations import Fractional, Gradient, Mask, Operation, Unpool
+from poolsmith.core.pool import Max, Mean, Numbering, Pool
+from poolsmith.core.windows import Sliding, Windows
+from poolsmith.dialects.definition import Call, Definition
+from poolsmith.dialects.miopen import Pooling
+from poolsmith.dialects.spelling import as_given
+from poolsmith.dialects.survey import Finding, survey
+from poolsmith.dialects.text import to_text
+
+_MARKS = {
+    "same": ("= same", "green"),
+    "differs": ("! DIFFERS", "bold red"),
+    "unconfirmed": ("? unconfirmed", "yellow"),
+    "refused": ("x refused", "red"),
+    "none": ("- none", "dim"),
+}
+_TIES = {"even": "ties to even", "away": "ties away from zero", "up": "ties up"}
+_OPENCL_ALIGNMENT = 256
+
+
+def pool_of(operation: Operation) -> Pool | None:
+    """The pool whose windows the operation uses, if it has one."""
+    if isinstance(operation, Gradient | Mask):
+        return operation.pool
+    return operation if isinstance(operation, Pool) else None
+
+
+def listed(windows: Windows, most: int) -> list[int | None]:
+    """The outputs to show: all, or those at both ends with None between."""
+    if windows.count <= most:
+        return list(range(windows.count))
+    return [*range(most // 2), None, *range(windows.count - most // 2, windows.count)]
+
+
+def axis_name(pool: Pool, index: int) -> str:
+    rank = len(pool.axes)
+    return f"axis {pool.axes[index]}" + (f" ({'DHW'[index - rank]})" if rank <= 3 else "")
+
+
+def axis_summary(windows: Windows) -> str:
+    cells = f"{windows.size} cells -> {windows.count}"
+    if not isinstance(windows, Sliding):
+        return f"{cells}; adaptive"
+    kernel, stride, (before, after), dilation = as_given(windows)
+    parts = [f"kernel {kernel}", f"stride {stride}", f"padding ({before}, {after})"]
+    if dilation > 1:
+        parts.append(f"dilation {dilation}")
+    if windows.after > after:
+        parts.append(f"overhang {windows.after - after}")
+    if windows.after < 0:
+        parts.append(f"last {-windows.after} unread")
+    return f"{cells}; {', '.join(parts)}"
+
+
+def has_divisors(pool: Pool) -> bool:
+    return not isinstance(pool.reduction, Max) and pool.divisor is None
+
+
+def show(definition: Definition, call: Call, console: Console) -> None:
+    operation = definition.outline(call)
+    console.print(Text(to_text(definition), "bold"), soft_wrap=True)
+    for label, fact in _facts(definition, call, operation):
+        console.print(Text.assemble((f"{label:<12}", "dim"), fact), soft_wrap=True)
+    if pool := pool_of(operation):
+        for index, windows in enumerate(pool.windows):
+            heading = Text.assemble(
+                (f"\n{axis_name(pool, index)}: ", "bold"), axis_summary(windows)
+            )
+            console.print(heading, soft_wrap=True)
+            console.print(_window_table(pool, windows))
+    if isinstance(operation, Pool):
+        console.print(Text("\nThe same attributes in each framework", "bold"))
+        _show_survey(list(survey(definition, operation, call)), console)
+
+
+def _facts(definition: Definition, call: Call, operation: Operation) -> Iterator[tuple[str, str]]:
+    for label, specs in (("input", operation.inputs), ("output", operation.outputs)):
+        yield label, ", ".join(f"{spec.dtype} {spec.shape}" for spec in specs)
+    if isinstance(operation, Unpool):
+        yield "indices", _numbering(operation.numbering)
+    if isinstance(operation, Fractional):
+        yield "windows", "start at pseudo-random cells, which differ from plane to plane"
+    if pool := pool_of(operation):
+        yield from _rules(pool, rounds="rounding" not in definition.doubts(call))
+    if isinstance(operation, Pool) and isinstance(operation.reduction, Max):
+        yield from _indices(definition, call)
+    for doubt in definition.doubts(call).values():
+        yield "unconfirmed", doubt
+    if isinstance(definition, Pooling):
+        for backend, alignment in (("HIP", 1), ("OpenCL", _OPENCL_ALIGNMENT)):
+            size = definition.workspace(call, alignment)
+            yield "workspace", f"{backend}: {size} bytes reported, {size.sufficient} sufficient"
+
+
+def _rules(pool: Pool, rounds: bool) -> Iterator[tuple[str, str]]:
+    reduction = pool.reduction
+    by = "the product of the axes' divisors" if pool.divisor is None else pool.divisor
+    if isinstance(reduction, Max):
+        nan = {"skip": "; NaN is skipped", "propagate": "; NaN propagates"}[reduction.nan]
+        yield "value", "the maximum" + (nan if is_float(pool.dtype) else "")
+    elif isinstance(reduction, Mean):
+        yield "value", f"the sum over {by}"
+    else:
+        p, term = f"{reduction.p:g}", "|x|" if reduction.absolute else "x"
+        gain = "" if reduction.gain == 1 else f"{reduction.gain:g} * "
+        share = "" if by == 1 else f" / {by}"
+        yield "value", f"({gain}sum({term}^{p}){share})^(1/{p})"
+    if has_divisors(pool) and isinstance(reduction, Mean) and 0 not in pool.output_shape:
+        first, last = (0,) * len(pool.axes), tuple(w.count - 1 for w in pool.windows)
+        yield "divisor", f"{divisor_at(pool, first)} at first, {divisor_at(pool, last)} at last"
+    ratio = pool.rounding.ratio
+    if rounds and not is_float(pool.dtype) and (ratio != 1 or not isinstance(reduction, Max)):
+        scaled = "" if ratio == 1 else f", after scaling by {ratio:.6g}"
+        yield "rounding", _TIES[pool.rounding.ties] + scaled
+    if pool.limits:
+        yield "clamped to", "[{:g}, {:g}]".format(*pool.bounds)
+    if empty := math.prod(w.count for w in pool.windows) - math.prod(
+        w.count - sum(map(len, w.empty())) for w in pool.windows
+    ):
+        yield "empty", f"{empty} windows a plane hold no input cell"
+
+
+def _indices(definition: Definition, call: Call) -> Iterator[tuple[str, str]]:
+    try:
+        pool = pool_of(definition.outline(replace(call, return_indices=True)))
+    except PoolingError as refusal:
+        yield "indices", f"refused: {refusal}"
+    else:
+        if pool and pool.numbering:
+            yield "indices", _numbering(pool.numbering)
+
+
+def _numbering(numbering: Numbering) -> str:
+    order = ", column by column" if numbering.column_major else ""
+    return f"{numbering.dtype}, counted within the {numbering.scope}{order}"
+
+
+def _grid(*headings: str) -> Table:
+    grid = Table(box=rich.box.SIMPLE_HEAD, show_edge=False, collapse_padding=True)
+    for heading in headings:
+        grid.add_column(heading, overflow="fold")
+    return grid
+
+
+def _window_table(pool: Pool, windows: Windows) -> Table:
+    columns = 3 + has_divisors(pool)
+    grid = _grid(*("output", "covers", "reads", "divisor")[:columns])
+    for o in listed(windows, 8):
+        row = (
+            ["..."]
+            if o is None
+            else [
+                str(o),
+                cells_text(windows.taps(o)),
+                cells_text(windows.cells(o)),
+                str(windows.divisor(o)),
+            ]
+        )
+        grid.add_row(*row[:columns])
+    return grid
+
+
+def _show_survey(findings: list[Finding], console: Console) -> None:
+    grid = _grid("dialect", "result", "output", "translates")
+    notes = defaultdict(list)
+    for finding in findings:
+        size = "x".join(str(w.count) for w in finding.pool.windows) if finding.pool else "-"
+        verdict, style = _MARKS[finding.verdict]
+        if finding.verdict == "same" and finding.notes:
+            verdict = "~ same windows"
+        grid.add_row(
+            finding.dialect, Text(verdict, style), size, "yes" if finding.translatable else "no"
+        )
+        for note in finding.notes:
+            notes[note].append(finding.dialect)
+    console.print(grid)
+    if notes:
+        console.print()
+    for note, dialects in notes.items():
+        console.print(Text.assemble((f"{', '.join(dialects)}: ", "bold"), note), soft_wrap=True)
