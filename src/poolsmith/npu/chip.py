@@ -102,13 +102,11 @@ def load_chip(chip: str | os.PathLike[str] | Chip) -> Chip:
     if not isinstance(chip, str | os.PathLike):
         raise PoolingError(f"chip={chip!r}: must be a chip's name or the path of a TOML file")
     path = _FOLDER / f"{chip}.toml" if chip in chip_names() else Path(chip)
+    if path.suffix.lower() != ".toml" and not os.path.isfile(path):  # noqa: PTH113 - never raises
+        raise PoolingError(f"{unknown('chip', chip, chip_names())}, or the path of a TOML file")
     try:
-        if path.suffix.lower() != ".toml" and not path.is_file():
-            raise LookupError
-        table = tomllib.loads(path.read_text("utf-8-sig"))
-        return records.decode(Chip, {"name": path.stem} | records.without_version(table, VERSION))
-    except LookupError:
-        raise unknown("chip", str(chip), [*chip_names(), "or the path of a .toml file"]) from None
+        table = records.without_version(tomllib.loads(path.read_text("utf-8-sig")), VERSION)
+        return records.decode(Chip, table, name=path.stem)
     except OSError as error:
         raise PoolingError(f"cannot read the chip file {path}: {error.strerror}") from error
     except UnicodeDecodeError:

@@ -8,7 +8,7 @@ from types import UnionType
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 from poolsmith.core import checks
-from poolsmith.core.errors import PoolingError, unknown
+from poolsmith.core.errors import PoolingError
 
 _Record = TypeVar("_Record")
 _NOT_FINITE = ("inf", "-inf", "nan")  # JSON has no numbers for these
@@ -26,18 +26,19 @@ def encode(value: Any) -> Any:
     return value
 
 
-def decode(record: type[_Record], data: Any, where: str = "") -> _Record:
+def decode(record: type[_Record], data: Any, where: str = "", **defaults: Any) -> _Record:
     """A dataclass from a table that has its fields, of their types, and no others."""
     if not isinstance(data, Mapping):
         raise PoolingError(f"{where}={data!r}: must be a table")
     prefix = f"{where}." if where else ""
     hints = _hints(record)
     known = {field.name: field for field in fields(record)}  # type: ignore[arg-type]
-    for key in data.keys() - known.keys():
-        raise unknown("key", prefix + key, [prefix + name for name in known])
-    if missing := [prefix + k for k, f in known.items() if f.default is MISSING and k not in data]:
+    for key in data:
+        checks.choice(f"{where} key".lstrip(), key, known)
+    needed = [key for key, f in known.items() if f.default is MISSING and key not in defaults]
+    if missing := [prefix + key for key in needed if key not in data]:
         raise PoolingError(f"needs {', '.join(missing)}; it has {', '.join(data) or 'no key'}")
-    return record(**{key: _value(hints[key], data[key], prefix + key) for key in data})
+    return record(**defaults | {key: _value(hints[key], data[key], prefix + key) for key in data})
 
 
 def without_version(data: Any, version: int) -> dict[str, Any]:

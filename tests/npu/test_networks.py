@@ -1,0 +1,41 @@
+"""Real layers at their real sizes."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import poolsmith as ps
+from poolsmith.npu.chip import chip_names
+from poolsmith.npu.verify import verified
+from tests.npu import figures
+
+
+@pytest.mark.parametrize("stage", figures.SEGNET, ids=str)
+def test_segnet_stages_run_on_every_chip(stage):
+    c, h, w = stage
+    x = np.random.default_rng(h).integers(-128, 128, (1, c, h, w), np.int8)
+    mask_op = ps.operator("cvitek", "PoolMask", 2)
+    unpool_op = ps.operator("cvitek", "UnPooling", 2, h, w)
+    pooled, mask = ps.parse("max_pool(2, ceil_mode=True)").reference(x), mask_op.reference(x)
+    restored = unpool_op.reference(pooled, mask)
+    for chip in chip_names():
+        assert np.array_equal(figures.compiled(mask_op, x.shape, chip).run(x), mask)
+        unpool = figures.compiled(unpool_op, pooled.shape, chip)
+        assert np.array_equal(unpool.run(pooled, mask), restored)
+        assert unpool.dma_bytes == unpool.minimum_dma_bytes == pooled.size + 2 * restored.size
+
+
+@pytest.mark.parametrize(("op", "shape"), [pytest.param(*c[1:], id=c[0]) for c in figures.layers()])
+def test_layers_move_little_more_than_the_minimum(op, shape):
+    for chip in chip_names():
+        program = figures.compiled(op, shape, chip)
+        assert 1 <= program.dma_bytes / program.minimum_dma_bytes <= 1.1
+    if shape[0] < 32:
+        assert verified(figures.compiled(op, shape, "cv183x"), op)["verified"]
+
+
+@pytest.mark.parametrize("cases", [figures.layers, figures.segnet])
+def test_the_docs_hold_todays_figures(cases):
+    page = (Path(__file__).parents[2] / "docs" / "npu.md").read_text()
+    assert figures.table(cases()) in page, "paste the output of `python -m tests.npu.figures`"
