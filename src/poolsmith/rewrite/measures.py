@@ -109,6 +109,10 @@ MEASURES: dict[str, Measure] = {
     "kernel_width": Measure("the kernel's width", lambda s: s.kernel[-1]),
     "kernel_area": Measure("the kernel's area", lambda s: math.prod(s.kernel)),
     "stride": Measure("the stride", lambda s: max((w.stride for w in s.sliding), default=1)),
+    "stride_taken": Measure(
+        "the stride between windows",
+        lambda s: max((w.stride for w in s.sliding if w.count > 1), default=1),
+    ),
     "dilation": Measure("the dilation", lambda s: max((w.dilation for w in s.sliding), default=1)),
     "pad": Measure("the padding", lambda s: max(map(max, s.pads), default=0)),
     "padding": Measure("the kind of padding", Subject.padding, ("none", "same", "explicit")),
