@@ -1,0 +1,92 @@
+"""`check` and `legalize`."""
+
+import os
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, TypeAlias
+
+from poolsmith.core import checks
+from poolsmith.core.errors import PoolingError
+from poolsmith.models.model_file import ModelFile, open_model
+from poolsmith.models.site import ShapeRequest
+from poolsmith.models.verdict import FINDINGS, Judge, Verdict
+from poolsmith.rewrite import Target, for_format, load_target
+
+REPORT_VERSION = 1
+
+_PathLike: TypeAlias = str | os.PathLike[str]
+
+
+def check(path: _PathLike, target: _PathLike, *, shape: ShapeRequest = None) -> dict[str, Any]:
+    """`check("net.onnx", "rk3588")["nodes"]`: each pool, the limits it breaks and its rewrite.
+
+    `target` is a name or a TOML file. `shape` fixes dynamic sizes: one input's shape, or a
+    mapping from inputs' names to shapes. The report is what `poolsmith check --json` prints.
+    """
+    chip, source = load_target(target), _path("path", path)
+    model = open_model(source, shape)
+    notes = [] if model.format in chip.formats else [_wrong_format(model, chip)]
+    verdicts = list(map(_judge(model, chip, 0).verdict, model.sites))
+    return _report(source, model, chip, verdicts, notes=notes)
+
+
+def legalize(
+    path: _PathLike,
+    target: _PathLike,
+    output: _PathLike,
+    *,
+    shape: ShapeRequest = None,
+    allow_error: int = 0,
+) -> dict[str, Any]:
+    """`legalize("net.tflite", "ethos-u55", "out.tflite")`: write the model with legal pools.
+
+    A node with no acceptable rewrite stays as it was, and the report's "ok" is then False.
+    `allow_error` accepts rewrites that are off by at most that many integer steps. A Paddle
+    model's pools are written as RKNPU nodes, in JSON.
+    """
+    allow_error = checks.integer("allow_error", allow_error, 0)
+    chip, source, destination = load_target(target), _path("path", path), _path("output", output)
+    model = open_model(source, shape)
+    if model.format not in chip.formats:
+        raise PoolingError(_wrong_format(model, chip))
+    for written in model.destinations(destination):
+        if written.exists() and any(map(written.samefile, model.sources())):
+            raise PoolingError(f"cannot write {written}: it holds the input model, which is kept")
+    verdicts = model.save(_judge(model, chip, allow_error), destination)
+    return _report(source, model, chip, verdicts, output=str(destination), notes=[])
+
+
+def _path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise PoolingError(f"{name}: must be the path of a file, not {type(value).__name__}")
+    return Path(value)
+
+
+def _wrong_format(model: ModelFile, target: Target) -> str:
+    return (
+        f"{target.name} takes {' or '.join(target.formats)} models, and this one is "
+        f"{model.format}: convert it before you legalize it"
+    )
+
+
+def _judge(model: ModelFile, target: Target, allow_error: int) -> Judge:
+    spelling = target
+    if model.format in target.formats and model.format != "paddle":
+        spelling = for_format(target, model.format, model.opset)
+    return Judge(target, spelling, allow_error)
+
+
+def _report(
+    path: Path, model: ModelFile, target: Target, verdicts: Sequence[Verdict], **more: Any
+) -> dict[str, Any]:
+    return {
+        "version": REPORT_VERSION,
+        "model": str(path),
+        "format": model.format,
+        "target": target.name,
+        "ok": not any(verdict.status in FINDINGS for verdict in verdicts),
+        "summary": dict(Counter(verdict.status for verdict in verdicts)),
+        **more,
+        "nodes": [verdict.as_json() for verdict in verdicts],
+    }

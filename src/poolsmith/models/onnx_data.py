@@ -1,0 +1,100 @@
+"""An ONNX model's external data: kept inside the model's folder, and copied with the model."""
+
+import math
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import onnx
+import onnx_ir as ir
+
+from poolsmith.core.atomic import replacing
+from poolsmith.core.errors import PoolingError
+
+# Runtimes map tensors from the file, so each copied file starts on a page of any system.
+_ALIGNMENT = 65536
+_CHUNK = 1 << 24
+
+
+@dataclass(frozen=True)
+class _Reference:
+    tensor: onnx.TensorProto
+    file: Path
+    offset: int
+    length: int
+
+
+def data_files(model: onnx.ModelProto, folder: Path) -> set[Path]:
+    """The files that the model's tensors live in. Refuses one that is absent, short or outside."""
+    return {reference.file for reference in _references(model, folder)}
+
+
+def data_path(output: Path) -> Path:
+    return output.with_name(f"{output.name}.data")
+
+
+def save(model: onnx.ModelProto, folder: Path, output: Path) -> None:
+    """Write a model whose external data is in `folder`, with its own copy of that data."""
+    references = list(_references(model, folder))
+    with replacing(output) as partial:
+        if not references:
+            partial.write_bytes(model.SerializeToString())
+            return
+        with replacing(data_path(output)) as partial_data:
+            _gather(references, partial_data, data_path(output).name)
+            partial.write_bytes(model.SerializeToString())
+
+
+def _gather(references: list[_Reference], path: Path, location: str) -> None:
+    with path.open("wb") as target:
+        for reference in references:
+            if reference.length >= _ALIGNMENT:
+                target.write(bytes(-target.tell() % _ALIGNMENT))
+            target.write(bytes(-target.tell() % 64))
+            place = {"location": location, "offset": target.tell(), "length": reference.length}
+            with reference.file.open("rb") as source:
+                source.seek(reference.offset)
+                for done in range(0, reference.length, _CHUNK):
+                    target.write(source.read(min(_CHUNK, reference.length - done)))
+            del reference.tensor.external_data[:]
+            for key, value in place.items():
+                reference.tensor.external_data.add(key=key, value=str(value))
+
+
+def _references(model: onnx.ModelProto, folder: Path) -> Iterator[_Reference]:
+    inside = Path(os.path.realpath(folder))
+    for tensor in _tensors(model):
+        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+            continue
+        entries = {entry.key: entry.value for entry in tensor.external_data}
+        location = entries.get("location", "")
+        file = Path(os.path.realpath(inside / location))
+        subject = f"the external data of tensor {tensor.name!r}, {location!r},"
+        if Path(location).is_absolute() or not file.is_relative_to(inside):
+            raise PoolingError(f"{subject} is outside the model's folder: move it into {inside}")
+        if not file.is_file():
+            raise PoolingError(f"{subject} is missing from {inside}")
+        offset, size = int(entries.get("offset", 0)), file.stat().st_size
+        length = int(entries["length"]) if "length" in entries else _bytes(tensor)
+        if not 0 <= offset <= offset + length <= size:
+            raise PoolingError(
+                f"{subject} is truncated: it needs bytes {offset} to {offset + length} of {size}"
+            )
+        yield _Reference(tensor, file, offset, length)
+
+
+def _bytes(tensor: onnx.TensorProto) -> int:
+    return math.ceil(math.prod(tensor.dims) * ir.DataType(tensor.data_type).itemsize)
+
+
+def _tensors(message: Any) -> Iterator[onnx.TensorProto]:
+    """Every tensor, wherever the format lets one stand."""
+    if isinstance(message, onnx.TensorProto):
+        yield message
+    elif not isinstance(message, onnx.ValueInfoProto):
+        for field, value in message.ListFields():
+            if field.message_type is not None:
+                for child in [value] if hasattr(value, "ListFields") else value:
+                    yield from _tensors(child)

@@ -1,0 +1,170 @@
+"""The pools of a TFLite model."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ai_edge_litert import schema_py_generated as schema
+
+from poolsmith.core.atomic import replacing
+from poolsmith.core.dtypes import Shape
+from poolsmith.core.errors import PoolingError
+from poolsmith.core.quant import Quant
+from poolsmith.models import tflite_bytes
+from poolsmith.models.site import ShapeRequest, Site, Sizes, fixed_inputs, reading, sizes
+from poolsmith.models.tflite_bytes import builtin_code, names, text
+from poolsmith.models.tflite_splice import Splicer
+from poolsmith.models.verdict import Judge, Verdict, applied, rewrites
+
+_OPERATORS = names(schema.BuiltinOperator)
+_TYPES = names(schema.TensorType)
+_PADDINGS = names(schema.Padding)
+_ACTIVATIONS = names(schema.ActivationFunctionType)
+_POOLS = ("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D")
+# These entries list tensors or operators by number, so new ones would make them wrong.
+_NUMBERED_METADATA = ("OfflineMemoryAllocation", "model_control_dependencies")
+
+
+class TFLiteFile:
+    format = "tflite"
+    opset: int | None = None
+
+    def __init__(self, path: Path, shape: ShapeRequest) -> None:
+        self._path = path
+        with reading(path, "TFLite"):
+            self._data = path.read_bytes()
+            self._model = tflite_bytes.unpack(self._data)
+            self._fixed = _fix_shapes(self._model, self._data, shape)
+            self._places = list(_pools(self._model))
+            self.sites: Sequence[Site] = [_site(self._model, *place) for place in self._places]
+
+    def sources(self) -> list[Path]:
+        return [self._path]
+
+    def destinations(self, output: Path) -> list[Path]:
+        return [output]
+
+    def save(self, judge: Judge, output: Path) -> list[Verdict]:
+        verdicts = list(map(judge.verdict, self.sites))
+        graphs, splicer = rewrites(verdicts), Splicer(self._model)
+        for number, graph in graphs.items():
+            index, op, _ = self._places[number]
+            splicer.replace(self._model.subgraphs[index], op, graph)
+        with replacing(output) as partial:
+            if graphs or self._fixed:
+                partial.write_bytes(tflite_bytes.pack(self._model))
+                tflite_bytes.copy_attachments(self._data, partial)
+            else:
+                partial.write_bytes(self._data)
+        return applied(verdicts)
+
+
+def _pools(model: Any) -> Iterator[tuple[int, Any, str]]:
+    for index, subgraph in enumerate(model.subgraphs):
+        for op in subgraph.operators or ():
+            code = model.operatorCodes[op.opcodeIndex]
+            kind = text(code.customCode) or _OPERATORS.get(builtin_code(code), "")
+            if "pool" in kind.lower():
+                yield index, op, kind
+
+
+def _site(model: Any, index: int, op: Any, kind: str) -> Site:
+    subgraph = model.subgraphs[index]
+    x, y = subgraph.tensors[op.inputs[0]], subgraph.tensors[op.outputs[0]]
+    site = Site(
+        text(y.name) or f"tensor {op.outputs[0]}",
+        (text(subgraph.name) or f"subgraph {index}") if index else "",
+        "tflite",
+        kind,
+        shape=_sizes(x) or None,
+        dtype=_TYPES[x.type].lower(),
+        unpools="unpool" in kind.lower(),
+    )
+    if kind not in _POOLS:
+        return replace(site, unreadable="it is a custom operator, whose meaning is not in the file")
+    options = op.builtinOptions
+    attributes = {
+        "padding": _PADDINGS[options.padding],
+        "filter_height": options.filterHeight,
+        "filter_width": options.filterWidth,
+        "stride_h": options.strideH,
+        "stride_w": options.strideW,
+        "fused_activation_function": _ACTIVATIONS[options.fusedActivationFunction],
+    }
+    site = replace(site, attributes=attributes, frozen=_frozen(model))
+    try:
+        return replace(site, input_quant=_quant(x), output_quant=_quant(y))
+    except PoolingError as error:
+        return replace(site, unreadable=str(error))
+
+
+def _frozen(model: Any) -> str | None:
+    for entry in model.metadata or ():
+        if text(entry.name) in _NUMBERED_METADATA:
+            return (
+                f"the model's {text(entry.name)} metadata would no longer fit it: "
+                "legalize the model before the tool that adds this"
+            )
+    return None
+
+
+def _sizes(tensor: Any) -> Sizes:
+    signed = tensor.shapeSignature is not None and len(tensor.shapeSignature)
+    lengths = tensor.shapeSignature if signed else tensor.shape
+    return () if lengths is None else sizes([int(length) for length in lengths])
+
+
+def _quant(tensor: Any) -> Quant | None:
+    given = tensor.quantization
+    if "INT" not in _TYPES[tensor.type] or given is None or given.scale is None:
+        return None
+    if len(given.scale) > 1:
+        raise PoolingError(f"tensor {text(tensor.name)!r} has a scale per channel: pools take one")
+    zero_points = () if given.zeroPoint is None else given.zeroPoint[:1]
+    return Quant(given.scale[0], *zero_points) if len(given.scale) else None
+
+
+def _fix_shapes(model: Any, data: bytes, request: ShapeRequest) -> bool:
+    """Give the main subgraph the shapes that LiteRT works out from the requested ones."""
+    main = model.subgraphs[0]
+    numbers = {text(main.tensors[n].name): int(n) for n in (() if request is None else main.inputs)}
+    fixed = fixed_inputs(request, {name: _sizes(main.tensors[n]) for name, n in numbers.items()})
+    if not fixed:
+        return False
+    given = {numbers[name]: shape for name, shape in fixed.items()}
+    first = _propagated(data, given)
+    # A length that follows an input which is still dynamic must stay so.
+    others = {n: _sizes(main.tensors[n]) for n in numbers.values() if n not in given}
+    grown = {
+        n: tuple(2 * k + 64 if length is None else k for length, k in zip(s, first[n], strict=True))
+        for n, s in others.items()
+        if None in s
+    }
+    second = _propagated(data, {**given, **grown}) if grown else first
+    for number, tensor in enumerate(main.tensors):
+        if None in _sizes(tensor) and number in first:
+            pairs = zip(first[number], second[number], strict=True)
+            signature = [one if one == other else -1 for one, other in pairs]
+            tensor.shape = list(first[number])
+            tensor.shapeSignature = signature if -1 in signature else None
+    return True
+
+
+def _propagated(data: bytes, inputs: Mapping[int, Shape]) -> dict[int, Shape]:
+    """Each tensor's shape after one run on zeros: some are settled only as the model runs."""
+    from ai_edge_litert.interpreter import Interpreter, OpResolverType
+
+    plain = OpResolverType.BUILTIN_WITHOUT_DEFAULT_DELEGATES
+    try:
+        interpreter = Interpreter(model_content=data, experimental_op_resolver_type=plain)
+        for number, shape in inputs.items():
+            interpreter.resize_tensor_input(number, shape)
+        interpreter.allocate_tensors()
+        for detail in interpreter.get_input_details():
+            interpreter.set_tensor(detail["index"], np.zeros(detail["shape"], detail["dtype"]))
+        interpreter.invoke()
+    except (RuntimeError, ValueError) as error:
+        raise PoolingError(f"shape: LiteRT cannot run the model at that size: {error}") from error
+    return {d["index"]: tuple(d["shape"].tolist()) for d in interpreter.get_tensor_details()}
