@@ -73,7 +73,7 @@ class Chunked:
 class _Block(NamedTuple):
     """A block of the result, and the box that it reads from each chunk."""
 
-    index: _Index
+    place: _Index
     outputs: Box
     reads: dict[_Index, Box]
 
@@ -175,7 +175,7 @@ def _cells(box: Box) -> int:
 
 def _gathering_task(pool: Pool, block: _Block, name: str, parts: dict[Box, Task]) -> Task:
     make = partial(pieces.pool_block, pool, block.outputs, tuple(parts))
-    return Task((name, *block.index), make, *parts.values())
+    return Task((name, *block.place), make, *parts.values())
 
 
 def _gathering_tasks(pool: Pool, source: Chunked, blocks: list[_Block], name: str) -> list[Task]:
@@ -225,7 +225,7 @@ def _tree_tasks(pool: Pool, source: Chunked, blocks: list[_Block], name: str) ->
             continue
         level = [
             Task(
-                (f"accumulate-{name}", *block.index, number),
+                (f"accumulate-{name}", *block.place, number),
                 partial(pieces.accumulate, pool, block.outputs, box),
                 source.piece(pool, index, box),
             )
@@ -235,9 +235,9 @@ def _tree_tasks(pool: Pool, source: Chunked, blocks: list[_Block], name: str) ->
             tasks += level
             refs = [task.ref() for task in level]
             level = [
-                Task((f"merge-{name}", *block.index, len(refs), i), merge, *refs[i : i + _FAN_IN])
+                Task((f"merge-{name}", *block.place, len(refs), i), merge, *refs[i : i + _FAN_IN])
                 for i in range(0, len(refs), _FAN_IN)
             ]
         last = partial(pieces.finish_block, pool, block.outputs)
-        tasks += [*level, Task((name, *block.index), last, *(task.ref() for task in level))]
+        tasks += [*level, Task((name, *block.place), last, *(task.ref() for task in level))]
     return tasks

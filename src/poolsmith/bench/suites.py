@@ -20,6 +20,8 @@ SUITES = {
     "layers": "poolsmith.bench.standings:layers_suite",
     "extra": "poolsmith.bench.standings:extra_suite",
     "scaling": "poolsmith.bench.scaling:run",
+    "networks": "poolsmith.bench.networks:run",
+    "volumes": "poolsmith.bench.volumes:run",
 }
 
 _FORMAT_VERSION = 1

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tokenize import TokenError
+from typing import Literal
 
 import numpy as np
 from numpy.lib import format as npy_format
@@ -34,7 +35,7 @@ class NpyFile:
         """A view with a mapping of its own, so that its pages leave memory when it does."""
         require_in_sight("read", self.name, self.path)
         try:
-            order = "F" if self.column_major else "C"
+            order: Literal["C", "F"] = "F" if self.column_major else "C"
             mapped = np.memmap(self.path, self.dtype, "r", self.offset, self.shape, order)
         except (OSError, ValueError) as error:
             raise cannot("read", self.name, error) from error

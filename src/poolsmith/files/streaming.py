@@ -84,7 +84,7 @@ def _progress(console: Console) -> Iterator[_Advance]:
     console.print(bar.get_renderable())
 
 
-def _on_threads(results: Sequence[Any], targets: Sequence[_Target], advance: _Advance) -> None:
+def _on_threads(results: Sequence[Any], targets: list[Any], advance: _Advance) -> None:
     counter = Callback(
         start_state=lambda _, state: advance(total=len(state["ready"]) + len(state["waiting"])),
         posttask=lambda *_: advance(advance=1),
@@ -112,9 +112,7 @@ def _client(address: str) -> Iterator[Any]:
         log.setLevel(level)
 
 
-def _on_cluster(
-    client: Any, results: Sequence[Any], targets: Sequence[_Target], advance: _Advance
-) -> None:
+def _on_cluster(client: Any, results: Sequence[Any], targets: list[Any], advance: _Advance) -> None:
     distributed = import_extra("distributed", "dask")
     address = client.scheduler.address
     try:

@@ -1,0 +1,194 @@
+"""Large volumes: beside Dask and scikit-image in memory, and from file to file."""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import poolsmith as ps
+from poolsmith.bench.settings import Settings, WrongValuesError
+from poolsmith.bench.timing import Call, race
+from poolsmith.core.dtypes import Array
+from poolsmith.core.errors import PoolingError, import_extra
+from poolsmith.core.pool import Spec
+from poolsmith.files import npy, stores
+from poolsmith.report.results import Column, Table
+
+MEMORY_SHAPE = (256, 256, 512)
+SIDES = (464, 1000)
+"""Of float32 cubes: 0.4 GB and 4 GB."""
+CHUNK = 128
+_MOST_ROUNDS = 3
+
+_IN_MEMORY = {
+    f"{name}-{dtype}": (pool, reduce, dtype)
+    for name, pool, reduce in (("max", ps.max_pool, np.max), ("mean", ps.avg_pool, np.mean))
+    for dtype in ("float32", "uint16")
+}
+_STREAMED = {
+    "npy-2x2x2": (".npy", "max_pool(2, layout='DHW')"),
+    "npy-3x3x3": (".npy", "avg_pool(3, stride=2, layout='DHW')"),
+    "zarr-2x2x2": (".zarr", "max_pool(2, layout='DHW')"),
+    "zarr-3x3x3": (".zarr", "avg_pool(3, stride=2, layout='DHW')"),
+}
+
+# The command itself, in a fresh process. On Linux getrusage would report its parent's peak too.
+_CHILD = """
+import json, re, resource, sys, time
+import zarr, poolsmith.files.streaming
+from poolsmith.cli.main import app
+start = time.perf_counter()
+app(sys.argv[1:], standalone_mode=False)
+seconds = time.perf_counter() - start
+if sys.platform == "linux":
+    peak = 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+else:
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+print(json.dumps({"seconds": seconds, "peak": peak}))
+"""
+
+
+def run(settings: Settings) -> list[Table]:
+    names = settings.pick([*_IN_MEMORY, *_STREAMED])
+    parts = (_in_memory, _IN_MEMORY), (_streamed, _STREAMED)
+    chosen = [(measure, [name for name in names if name in known]) for measure, known in parts]
+    return [measure(picked, settings) for measure, picked in chosen if picked]
+
+
+def _in_memory(names: list[str], settings: Settings) -> Table:
+    rows = [{"name": n, **_race(*_IN_MEMORY[n], settings)} for n in settings.track(names)]
+    columns = (
+        Column("name", "2x2x2"),
+        Column("on_dask", "on Dask", "seconds"),
+        Column("coarsen", "coarsen", "seconds"),
+        Column("over_coarsen", "speed-up", "ratio"),
+        Column("on_numpy", "on NumPy", "seconds"),
+        Column("block_reduce", "block_reduce", "seconds"),
+        Column("over_block_reduce", "speed-up", "ratio"),
+    )
+    notes = [
+        f"poolsmith and dask.array.coarsen compute from the same chunks of {CHUNK} cells a side.",
+        "skimage.measure.block_reduce always uses one thread. Both peers give a mean of integers "
+        "as float64; poolsmith rounds it to the input's type.",
+    ]
+    title = f"A {'x'.join(map(str, MEMORY_SHAPE))} volume that is already in memory"
+    return Table("in-memory", title, columns, rows, notes=notes)
+
+
+def _race(
+    pool: Callable[..., Any], reduce: Callable[..., Any], dtype: str, settings: Settings
+) -> dict[str, float]:
+    da = import_extra("dask.array", "dask")
+    x = np.random.default_rng(0).integers(0, 4096, MEMORY_SHAPE, np.uint16).astype(dtype)
+    chunked = da.from_array(x, CHUNK).map_blocks(np.ascontiguousarray).persist()
+    threads = {"scheduler": "threads", "num_workers": settings.threads}
+    calls: dict[str, Call] = {
+        "on_dask": lambda: pool(chunked, 2, layout="DHW").compute(**threads),
+        "coarsen": lambda: da.coarsen(reduce, chunked, {0: 2, 1: 2, 2: 2}).compute(**threads),
+        "on_numpy": partial(pool, x, 2, layout="DHW"),
+    }
+    if find_spec("skimage"):
+        block_reduce = import_extra("skimage.measure", "bench").block_reduce
+        calls["block_reduce"] = partial(block_reduce, x, 2, reduce)
+    wanted = np.asarray(calls["coarsen"]())
+    for name in ("on_dask", "on_numpy"):
+        _check(name, np.asarray(calls[name]()), wanted if x.dtype.kind == "f" else wanted.round())
+    times = race(calls, replace(settings.effort, rounds=min(settings.effort.rounds, _MOST_ROUNDS)))
+    pairs = {"coarsen": "on_dask", "block_reduce": "on_numpy"}
+    return times | {f"over_{p}": times[p] / times[ours] for p, ours in pairs.items() if p in times}
+
+
+def _check(name: str, found: Array, wanted: Array) -> None:
+    if found.shape != wanted.shape or not np.allclose(found, wanted, rtol=1e-6, atol=0):
+        raise WrongValuesError(f"poolsmith's result is wrong for {name}")
+
+
+@dataclass(frozen=True)
+class _Volume:
+    """A cube in a file."""
+
+    suffix: str
+    side: int
+
+    def __str__(self) -> str:
+        return f"{4 * self.side**3 / 1e9:.1f} GB {self.suffix}"
+
+    def cells(self, depths: range, rows: range) -> Array:
+        """Twelve bits of noise, as from a camera, shifted from slice to slice."""
+        noise = np.random.default_rng(0).integers(0, 4096, (2 * self.side, self.side), np.uint16)
+        return np.array([noise[z + rows.start : z + rows.stop] for z in depths], np.float32)
+
+    def write(self, path: Path) -> None:
+        spec = Spec((self.side,) * 3, np.dtype("float32"))
+        runs = [range(self.side)[start : start + CHUNK] for start in range(0, self.side, CHUNK)]
+        boxes = [(depths, rows, range(self.side)) for depths in runs for rows in runs]
+        if self.suffix == ".npy":
+            writing = npy.writing(path, spec, column_major=False)
+        else:
+            writing = stores.writing(path, spec, (CHUNK,) * 3, 3, None)
+        with writing as write:
+            for box in boxes:
+                write(box, self.cells(*box[:2]))
+
+
+def _streamed(names: list[str], settings: Settings) -> Table:
+    rows: dict[str, dict[str, Any]] = {name: {"name": name} for name in names}
+    suffixes = dict.fromkeys(_STREAMED[name][0] for name in names)
+    for volume in settings.track([_Volume(s, side) for s in suffixes for side in SIDES]):
+        size = "small" if volume.side == SIDES[0] else "large"
+        with tempfile.TemporaryDirectory(prefix="poolsmith-") as folder:
+            source = Path(folder, f"volume{volume.suffix}")
+            volume.write(source)
+            for name in (name for name in names if _STREAMED[name][0] == volume.suffix):
+                figures = _measured(_STREAMED[name][1], volume, source, settings.threads)
+                rows[name] |= {f"{size}_{key}": value for key, value in figures.items()}
+    for row in rows.values():
+        row["growth"] = row["large_seconds"] / row["small_seconds"]
+    small, large = (f"{4 * side**3 / 1e9:.1f} GB" for side in SIDES)
+    columns = (
+        Column("name", "file and window"),
+        Column("small_seconds", small, "seconds"),
+        Column("large_seconds", large, "seconds"),
+        Column("growth", "growth", "ratio"),
+        Column("small_peak", f"memory, {small}", "bytes"),
+        Column("large_peak", f"memory, {large}", "bytes"),
+    )
+    notes = [
+        "One run each, to a file of the same kind: 2x2x2 is a maximum, 3x3x3 a mean at stride 2.",
+        "Memory is the whole process's peak resident size. Times leave out the imports, and the "
+        "input was just written, so it comes from the system's cache if that has room.",
+        f"Zarr chunks have {CHUNK} cells a side and are compressed with Zstandard.",
+    ]
+    title = "poolsmith run on float32 cubes"
+    return Table("streamed", title, columns, list(rows.values()), notes=notes)
+
+
+def _measured(operator: str, volume: _Volume, source: Path, threads: int) -> dict[str, float]:
+    output = source.with_stem("pooled")
+    child = subprocess.run(
+        [sys.executable, "-c", _CHILD, "run", operator, source, "-o", output],
+        env={**os.environ, "POOLSMITH_NUM_THREADS": str(threads)},
+        capture_output=True,
+        text=True,
+    )
+    if child.returncode:
+        reason = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
+        raise PoolingError(f"{operator} failed on {volume}: {reason}")
+    # A beam through every slice, across a seam between chunks, against the plain reference.
+    first = min(CHUNK, volume.side // 2) - 4
+    beam = volume.cells(range(volume.side), range(first, first + 9))
+    wanted = ps.parse(operator).reference(beam)
+    stored = stores.open_store(output) if output.is_dir() else npy.open_npy(output)
+    depth, rows, width = wanted.shape
+    box = range(depth), range(first // 2, first // 2 + rows), range(width)
+    _check(f"{operator} on {volume}", stored.read(box), wanted)
+    return dict(json.loads(child.stdout.splitlines()[-1]))
