@@ -1,50 +1,105 @@
 """Operations as machine code: description -> plan -> LLVM IR -> a callable."""
 
-import os
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
 
-from poolsmith import reference
-from poolsmith.core.dtypes import Array
-from poolsmith.core.operations import Operation
+from poolsmith.core.cache import BoundedCache
+from poolsmith.core.dtypes import Array, element_type
+from poolsmith.core.operations import (
+    Fractional,
+    Gradient,
+    Mask,
+    Operation,
+    Totals,
+    Unmask,
+    Unpool,
+)
+from poolsmith.core.pool import Pool
+from poolsmith.kernels import fractional, gradient, masks, pooling, scatter
+from poolsmith.kernels.arrays import Layout, allocator
+from poolsmith.kernels.threads import get_num_threads, set_num_threads, threading_as
 
-__all__ = ["get_num_threads", "prepare", "run", "set_num_threads", "threading_as"]
+__all__ = ["Runner", "get_num_threads", "prepare", "run", "set_num_threads", "threading_as"]
+
+Runner: TypeAlias = Callable[..., tuple[Array, ...]]
+
+_BINDERS: dict[type, Callable[[Any, Sequence[Layout]], pooling.Step]] = {
+    Pool: pooling.bind_pool,
+    Totals: pooling.bind_totals,
+    Unpool: scatter.bind_unpool,
+    Gradient: gradient.bind_gradient,
+    Mask: masks.bind_mask,
+    Unmask: masks.bind_unmask,
+    Fractional: fractional.bind_fractional,
+}
+
+_runners: BoundedCache[Hashable, Runner] = BoundedCache(256)
 
 
 def prepare(
     operation: Operation, inputs: Sequence[Array], out: Sequence[Array] | None = None
-) -> Callable[..., tuple[Array, ...]]:
-    """A function `(*inputs, *out) -> outputs` for arrays with these shapes, types and strides."""
-    count = len(inputs)
+) -> Runner:
+    """A function `(*inputs, *out) -> outputs` for arrays with these shapes, types and strides.
 
-    def call(*arrays: Array) -> tuple[Array, ...]:
-        results = reference.run(operation, *arrays[:count])
-        for target, result in zip(arrays[count:], results, strict=False):
-            target[...] = result
-        return arrays[count:] or results
+    It checks nothing about its arrays: key any cache of it on all three.
+    """
+    sources = [Layout.of(array) for array in inputs]
+    targets = [Layout.of(array) for array in out] if out else _fresh(operation, sources[0])
+    specs = (*operation.inputs, *operation.outputs)
+    if [layout.shape for layout in (*sources, *targets)] != [spec.shape for spec in specs]:
+        raise ValueError("the arrays do not have the operation's shapes")
+    makers = [] if out else [allocator(target) for target in targets]
+    bind = _BINDERS[type(operation)]
+    step = bind(operation, [*sources, *targets]) if targets[0].nbytes else lambda *_: None
+    if out:
+        return _into(operation, step, len(inputs))
+    if len(makers) == 1:
+        (make,) = makers
 
-    return call
+        def single(*arrays: Array) -> tuple[Array, ...]:
+            step(*arrays, result := make())
+            return (result,)
+
+        return single
+
+    def several(*arrays: Array) -> tuple[Array, ...]:
+        results = tuple(make() for make in makers)
+        step(*arrays, *results)
+        return results
+
+    return several
 
 
 def run(
     operation: Operation, *inputs: Array, out: Sequence[Array] | None = None
 ) -> tuple[Array, ...]:
     """The operation's outputs. New outputs are laid out in memory like the first input."""
-    return prepare(operation, inputs, out)(*inputs, *(out or ()))
+    arrays = (*inputs, *(out or ()))
+    if isinstance(operation, Fractional):  # its windows are drawn anew for each call
+        return prepare(operation, inputs, out)(*arrays)
+    key = (operation, *map(Layout.of, arrays))
+    runner = _runners.get(key) or _runners.add(key, prepare(operation, inputs, out))
+    return runner(*arrays)
 
 
-def get_num_threads() -> int:
-    return os.cpu_count() or 1
+def _fresh(operation: Operation, first: Layout) -> list[Layout]:
+    """Outputs with the first input's order of axes; values keep its byte order too."""
+    order, outputs = first.order(), operation.outputs
+    dtypes = [spec.dtype for spec in outputs]
+    if dtypes[0] == element_type(first.dtype) and not isinstance(operation, Totals):
+        dtypes[0] = first.dtype
+    return [Layout.packed(s.shape, dtype, order) for s, dtype in zip(outputs, dtypes, strict=True)]
 
 
-def set_num_threads(n: int) -> None:
-    raise NotImplementedError
+def _into(operation: Operation, step: pooling.Step, inputs: int) -> Runner:
+    unpool = operation if isinstance(operation, Unpool) else None
+    if isinstance(operation, Gradient) and operation.pool.numbering:
+        unpool = operation.routing()
 
+    def into(*arrays: Array) -> tuple[Array, ...]:
+        if unpool is not None:  # a refusal must leave the caller's array as it was
+            scatter.refuse_bad_indices(unpool, arrays[inputs - 1])
+        step(*arrays)
+        return arrays[inputs:]
 
-@contextmanager
-def threading_as(count: int, launcher: int | None = None) -> Iterator[None]:
-    """Use `count` threads for this Python thread's calls.
-
-    `launcher` is the address of a function like `GOMP_parallel`, to borrow another pool.
-    """
-    yield
+    return into

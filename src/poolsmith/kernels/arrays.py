@@ -1,0 +1,101 @@
+"""Where an array's elements lie, and new arrays that lie the same way."""
+
+import ctypes
+import math
+import os
+from collections.abc import Callable, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+
+from poolsmith.core.dtypes import Array, DType, Shape
+from poolsmith.core.errors import PoolingError
+
+# An ndarray's data pointer follows its object header. NumPy's ABI fixes that, and reading it
+# there is ten times cheaper than `array.ctypes`.
+DATA_OFFSET = object.__basicsize__
+LINE = 64
+_WORTH_ALIGNING = 1 << 15
+
+
+class Layout(NamedTuple):
+    shape: Shape
+    strides: Shape
+    dtype: DType
+
+    @classmethod
+    def of(cls, array: Array) -> "Layout":
+        return cls(array.shape, array.strides, array.dtype)
+
+    @classmethod
+    def packed(cls, shape: Shape, dtype: DType, order: Sequence[int]) -> "Layout":
+        """No gaps, with axes in `order` from the outermost."""
+        strides, reach = [0] * len(shape), dtype.itemsize
+        for axis in reversed(order):
+            strides[axis] = reach
+            reach *= max(shape[axis], 1)
+        return cls(shape, tuple(strides), dtype)
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def order(self) -> list[int]:
+        """The axes from outermost to innermost in memory."""
+        axes = list(range(len(self.shape)))
+        if self.is_packed(axes):
+            return axes
+        keys = [math.inf]
+        for stride in self.strides:
+            keys.append(abs(stride) or keys[-1])  # a broadcast axis stays beside its neighbour
+        return sorted(axes, key=lambda axis: -keys[axis + 1])
+
+    def sliced(self, slices: Sequence[slice]) -> "Layout":
+        kept = [range(length)[part] for length, part in zip(self.shape, slices, strict=True)]
+        strides = tuple(stride * run.step for stride, run in zip(self.strides, kept, strict=True))
+        return Layout(tuple(map(len, kept)), strides, self.dtype)
+
+    def is_packed(self, order: Sequence[int]) -> bool:
+        wanted = Layout.packed(self.shape, self.dtype, order).strides
+        axes = zip(self.shape, self.strides, wanted, strict=True)
+        return all(length == 1 or stride == packed for length, stride, packed in axes)
+
+
+def address(array: Array) -> int:
+    return ctypes.c_size_t.from_address(id(array) + DATA_OFFSET).value
+
+
+@cache
+def _memory_bytes() -> float:
+    try:
+        return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError, OSError):
+        return 2**62
+
+
+def _too_large(layout: Layout) -> PoolingError:
+    return PoolingError(
+        f"the output would have shape {layout.shape} and take {layout.nbytes / 2**30:.3g} GiB: too "
+        "large to hold in memory; use less padding, a smaller size, or a memory map as out"
+    )
+
+
+def _aligned(layout: Layout, nbytes: int) -> Array:
+    try:
+        room = np.empty(nbytes + LINE, np.uint8)
+    except MemoryError:
+        raise _too_large(layout) from None
+    return np.ndarray(layout.shape, layout.dtype, room, -address(room) % LINE, layout.strides)
+
+
+def allocator(layout: Layout) -> Callable[[], Array]:
+    """A maker of new arrays with a packed layout; large ones start on a cache line."""
+    if math.prod(max(length, 1) for length in layout.shape) >= 2**60:
+        raise _too_large(layout)
+    if layout.nbytes > _memory_bytes():
+        raise _too_large(layout)
+    if layout.nbytes >= _WORTH_ALIGNING:
+        return partial(_aligned, layout, layout.nbytes)
+    strides = layout.strides if layout.nbytes else None
+    return partial(np.ndarray, layout.shape, layout.dtype, None, 0, strides)

@@ -1,0 +1,1 @@
+"""A small typed layer over LLVM, so that a kernel reads like its algorithm."""

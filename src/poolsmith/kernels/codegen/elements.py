@@ -1,0 +1,64 @@
+"""Reading and writing an array's elements, whatever their type, byte order and spacing."""
+
+from typing import NamedTuple
+
+from poolsmith.core.dtypes import BFLOAT16, DType, element_type, is_float
+from poolsmith.kernels.codegen import numerics
+from poolsmith.kernels.codegen.code import Code
+from poolsmith.kernels.codegen.vector import F32, Int, Kind, Value, join
+
+
+class Element(NamedTuple):
+    """How an array holds its elements. Half floats are float32 once loaded."""
+
+    dtype: DType
+    dense: bool = True
+    """Whether neighbouring lanes are neighbours in memory."""
+
+    @property
+    def size(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def kind(self) -> Kind:
+        if is_float(element_type(self.dtype)):
+            return Kind("f", max(8 * self.size, 32))
+        return Kind("i" if self.dtype.kind == "i" else "u", 8 * self.size)
+
+    def load(self, code: Code, address: Int, lanes: int = 1, step: Int = 0) -> Value:
+        """`step` is the distance in bytes between lanes that are not dense."""
+        stored = self._stored_kind()
+        if self.dense:
+            raw = code.load(address, stored, lanes)
+        else:
+            raw = join([code.load(address + step * lane, stored) for lane in range(lanes)])
+        if not self.dtype.isnative:
+            raw = raw.intrinsic("bswap")
+        if self._is_half():
+            if element_type(self.dtype) == BFLOAT16:
+                return numerics.from_bfloat16(raw)
+            return numerics.from_float16(raw, code.machine)
+        return raw.bits_as(self.kind)
+
+    def store(self, code: Code, address: Int, value: Value, step: Int = 0) -> None:
+        value = value.cast(self.kind)
+        if not self._is_half():
+            raw = value.bits_as(self._stored_kind())
+        elif element_type(self.dtype) == BFLOAT16:
+            raw = numerics.to_bfloat16(value)
+        else:
+            raw = numerics.to_float16(value, code.machine)
+        if not self.dtype.isnative:
+            raw = raw.intrinsic("bswap")
+        if self.dense:
+            code.store(address, raw)
+        else:
+            for lane in range(raw.lanes):
+                code.store(address + step * lane, raw.pick([lane]))
+
+    def _is_half(self) -> bool:
+        return self.kind == F32 and self.size == 2
+
+    def _stored_kind(self) -> Kind:
+        as_is = self.dtype.isnative and not self._is_half()
+        return self.kind if as_is else Kind("u", 8 * self.size)

@@ -1,0 +1,280 @@
+"""Typed scalars and vectors with Python's operators.
+
+Plain Python integers mix freely with values and fold as code is built. A kernel written against
+`Int` is therefore generic when its sizes are values, and specialised when they are numbers.
+"""
+
+import struct
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple, TypeAlias
+
+from llvmlite import ir
+
+
+class Kind(NamedTuple):
+    """An element type: "f" for floats, "i" for signed and "u" for unsigned integers."""
+
+    family: str
+    bits: int
+
+    @property
+    def size(self) -> int:
+        return self.bits // 8
+
+
+F16, F32, F64 = (Kind("f", bits) for bits in (16, 32, 64))
+I16, I32, I64, I128 = (Kind("i", bits) for bits in (16, 32, 64, 128))
+BOOL, U8, U16, U32, U64 = (Kind("u", bits) for bits in (1, 8, 16, 32, 64))
+
+Int: TypeAlias = "int | Value"
+Operand: TypeAlias = "float | Value"
+Condition: TypeAlias = "bool | Value"
+
+
+@cache
+def llvm_type(kind: Kind, lanes: int = 1) -> ir.Type:
+    floats = {16: ir.HalfType, 32: ir.FloatType, 64: ir.DoubleType}
+    element = floats[kind.bits]() if kind.family == "f" else ir.IntType(kind.bits)
+    return element if lanes == 1 else ir.VectorType(element, lanes)
+
+
+def _literal(kind: Kind, number: float) -> float:
+    if kind.family != "f":
+        half = 1 << (kind.bits - 1)
+        return (int(number) + half) % (2 * half) - half
+    if kind.bits == 32 and abs(number) >= 2.0**128 - 2.0**103:
+        return number * float("inf")
+    return float(struct.unpack("f", struct.pack("f", number))[0] if kind.bits == 32 else number)
+
+
+def constant(builder: ir.IRBuilder, kind: Kind, numbers: Sequence[float]) -> "Value":
+    literals = [_literal(kind, number) for number in numbers]
+    lanes = len(literals)
+    node = ir.Constant(llvm_type(kind, lanes), literals if lanes > 1 else literals[0])
+    return Value(builder, node, kind, lanes)
+
+
+class Value:
+    """`lanes` elements of one kind; a single lane is a scalar, and spreads when it meets more."""
+
+    __slots__ = ("builder", "kind", "lanes", "node")
+
+    def __init__(self, builder: ir.IRBuilder, node: ir.Value, kind: Kind, lanes: int = 1) -> None:
+        self.builder, self.node, self.kind, self.lanes = builder, node, kind, lanes
+
+    def __bool__(self) -> bool:
+        raise TypeError("a run-time value has no truth while code is built: use branch or select")
+
+    def __add__(self, other: Operand) -> "Value":
+        return self if self._is(other, 0) else self._binary(other, "fadd", "add")
+
+    def __sub__(self, other: Operand) -> "Value":
+        return self if self._is(other, 0) else self._binary(other, "fsub", "sub")
+
+    def __rsub__(self, other: float) -> "Value":
+        return self.like(other) - self
+
+    def __mul__(self, other: Operand) -> "Value":
+        return self if known(other, 1) else self._binary(other, "fmul", "mul")
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Operand) -> "Value":
+        return self if known(other, 1) else self._binary(other, "fdiv", "")
+
+    def __floordiv__(self, other: Int) -> "Value":
+        """Rounds down, as Python does. The divisor is positive."""
+        if isinstance(other, int) and other & (other - 1) == 0:
+            return self >> (other.bit_length() - 1)
+        if self.kind.family == "u":
+            return self._binary(other, "", "udiv")
+        sign = self >> (self.kind.bits - 1)
+        return (self ^ sign)._binary(other, "", "udiv") ^ sign
+
+    def __rfloordiv__(self, other: int) -> "Value":
+        return self.like(other) // self
+
+    def __and__(self, other: Operand) -> "Value":
+        return self._binary(other, "", "and_")
+
+    def __or__(self, other: Operand) -> "Value":
+        return self._binary(other, "", "or_")
+
+    def __xor__(self, other: Operand) -> "Value":
+        return self._binary(other, "", "xor")
+
+    def __lshift__(self, other: Int) -> "Value":
+        return self if self._is(other, 0) else self._binary(other, "", "shl")
+
+    def __rshift__(self, other: Int) -> "Value":
+        shift = "ashr" if self.kind.family == "i" else "lshr"
+        return self if self._is(other, 0) else self._binary(other, "", shift)
+
+    def __invert__(self) -> "Value":
+        return self ^ -1
+
+    def __neg__(self) -> "Value":
+        return self._same(self.builder.fneg(self.node)) if self.kind.family == "f" else 0 - self
+
+    def __abs__(self) -> "Value":
+        return self.intrinsic("fabs") if self.kind.family == "f" else select(self < 0, -self, self)
+
+    def __lt__(self, other: Operand) -> "Value":
+        return self.compare("<", other)
+
+    def __le__(self, other: Operand) -> "Value":
+        return self.compare("<=", other)
+
+    def __gt__(self, other: Operand) -> "Value":
+        return self.compare(">", other)
+
+    def __ge__(self, other: Operand) -> "Value":
+        return self.compare(">=", other)
+
+    def equals(self, other: Operand) -> "Value":
+        return self.compare("==", other)
+
+    def is_nan(self) -> "Value":
+        node = self.builder.fcmp_unordered("uno", self.node, self.node)
+        return Value(self.builder, node, BOOL, self.lanes)
+
+    def compare(self, relation: str, other: Operand) -> "Value":
+        a, b = self._paired(other)
+        method = {"f": "fcmp_ordered", "i": "icmp_signed", "u": "icmp_unsigned"}[a.kind.family]
+        return Value(a.builder, getattr(a.builder, method)(relation, a.node, b.node), BOOL, a.lanes)
+
+    def like(self, other: Operand) -> "Value":
+        """`other` as a value with at least these lanes; a number takes this kind."""
+        if isinstance(other, Value):
+            return other.spread(self.lanes)
+        return constant(self.builder, self.kind, [other] * self.lanes)
+
+    def spread(self, lanes: int) -> "Value":
+        if self.lanes > 1 or lanes == 1:
+            return self
+        blank = ir.Constant(llvm_type(self.kind, lanes), ir.Undefined)
+        first = self.builder.insert_element(blank, self.node, llvm_type(I32)(0))
+        return Value(self.builder, first, self.kind, lanes).pick([0] * lanes)
+
+    def pick(self, lanes: Sequence[int], second: "Value | None" = None) -> "Value":
+        """The given lanes of this vector followed by `second`."""
+        if list(lanes) == list(range(self.lanes)):
+            return self
+        if self.lanes == 1:
+            return join([second if lane and second is not None else self for lane in lanes])
+        if len(lanes) == 1:
+            source = second if second is not None and lanes[0] >= self.lanes else self
+            node = self.builder.extract_element(source.node, llvm_type(I32)(lanes[0] % self.lanes))
+            return Value(self.builder, node, self.kind)
+        other = ir.Constant(self.node.type, ir.Undefined) if second is None else second.node
+        mask = ir.Constant(llvm_type(I32, len(lanes)), list(lanes))
+        node = self.builder.shuffle_vector(self.node, other, mask)
+        return Value(self.builder, node, self.kind, len(lanes))
+
+    def cast(self, kind: Kind) -> "Value":
+        """The same number in another kind; floats truncate, and integers wrap."""
+        source, wider = self.kind, kind.bits > self.kind.bits
+        if source.family == "f" and kind.family == "f":
+            method = "fpext" if wider else "fptrunc"
+        elif source.family == "f":
+            return self._converted("fptosi" if kind.family == "i" else "fptoui", kind)
+        elif kind.family == "f":
+            return self._converted("sitofp" if source.family == "i" else "uitofp", kind)
+        else:
+            method = ("sext" if source.family == "i" else "zext") if wider else "trunc"
+        return self._converted("bitcast" if kind.bits == source.bits else method, kind)
+
+    def bits_as(self, kind: Kind) -> "Value":
+        return self._converted("bitcast", kind)
+
+    def intrinsic(self, name: str, *others: Operand) -> "Value":
+        """An LLVM intrinsic whose operands and result all have this type."""
+        letter = "f" if self.kind.family == "f" else "i"
+        suffix = f"{f'v{self.lanes}' if self.lanes > 1 else ''}{letter}{self.kind.bits}"
+        nodes = [self.node, *(self.like(other).node for other in others)]
+        return self._same(call(self.builder, f"llvm.{name}.{suffix}", self.node.type, nodes))
+
+    def _is(self, other: Operand, neutral: int) -> bool:
+        return self.kind.family != "f" and known(other, neutral)
+
+    def _same(self, node: ir.Value) -> "Value":
+        return Value(self.builder, node, self.kind, self.lanes)
+
+    def _paired(self, other: Operand) -> tuple["Value", "Value"]:
+        second = self.like(other)
+        return self.spread(second.lanes), second
+
+    def _binary(self, other: Operand, for_floats: str, for_integers: str) -> "Value":
+        a, b = self._paired(other)
+        method = for_floats if a.kind.family == "f" else for_integers
+        return a._same(getattr(a.builder, method)(a.node, b.node))
+
+    def _converted(self, method: str, kind: Kind) -> "Value":
+        node = getattr(self.builder, method)(self.node, llvm_type(kind, self.lanes))
+        return Value(self.builder, node, kind, self.lanes)
+
+
+def call(builder: ir.IRBuilder, name: str, result: ir.Type, nodes: Sequence[ir.Value]) -> ir.Value:
+    function = builder.module.globals.get(name)
+    if function is None:
+        signature = ir.FunctionType(result, [node.type for node in nodes])
+        function = ir.Function(builder.module, signature, name)
+    return builder.call(function, nodes)
+
+
+def known(value: Operand, number: float) -> bool:
+    """Whether `value` is `number` already while code is built."""
+    return not isinstance(value, Value) and value == number
+
+
+def join(parts: Sequence[Value]) -> Value:
+    """Vectors of one length, end to end."""
+    first = parts[0]
+    if len(parts) == 1:
+        return first
+    if first.lanes == 1:
+        node = ir.Constant(llvm_type(first.kind, len(parts)), ir.Undefined)
+        for lane, part in enumerate(parts):
+            node = first.builder.insert_element(node, part.node, llvm_type(I32)(lane))
+        return Value(first.builder, node, first.kind, len(parts))
+    padded = [*parts, first][: len(parts) + len(parts) % 2]
+    pairs = [a.pick(range(2 * a.lanes), b) for a, b in zip(padded[::2], padded[1::2], strict=True)]
+    return join(pairs).pick(range(first.lanes * len(parts)))
+
+
+def select(condition: Condition, yes: Operand, no: Operand) -> Any:
+    """A value, or a plain number if the condition is known."""
+    if not isinstance(condition, Value):
+        return yes if condition else no
+    if isinstance(yes, Value):
+        a, b = yes.spread(condition.lanes)._paired(no)
+    elif isinstance(no, Value):
+        b, a = no.spread(condition.lanes)._paired(yes)
+    else:
+        a, b = (constant(condition.builder, I64, [n] * condition.lanes) for n in (yes, no))
+    return a._same(a.builder.select(condition.node, a.node, b.node))
+
+
+def larger(a: Operand, b: Operand) -> Any:
+    """`b` if it is greater, else `a`: so a NaN in `a` stays. One instruction on x86."""
+    return select(b > a, b, a)
+
+
+def smaller(a: Operand, b: Operand) -> Any:
+    return select(b < a, b, a)
+
+
+def clamp(value: Operand, low: Operand, high: Operand) -> Any:
+    return smaller(larger(value, low), high)
+
+
+def every(*conditions: Condition) -> Condition:
+    result: Condition = True
+    for condition in conditions:
+        if isinstance(condition, Value):
+            result = condition if result is True else condition & result
+        elif not condition:
+            return False
+    return result

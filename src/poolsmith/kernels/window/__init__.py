@@ -1,0 +1,1 @@
+"""The kernel that reduces windows: every forward pool, and the gradient of every sum."""

@@ -1,0 +1,195 @@
+"""A reduction in three parts: lift a cell, merge partial results, finish a window."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+
+from poolsmith.core.pool import Max, Norm
+from poolsmith.kernels.codegen import numerics
+from poolsmith.kernels.codegen.code import Code, State
+from poolsmith.kernels.codegen.vector import (
+    F32,
+    F64,
+    I32,
+    I64,
+    I128,
+    Int,
+    Kind,
+    Value,
+    clamp,
+    join,
+    larger,
+    select,
+)
+from poolsmith.kernels.window.recipe import Arithmetic
+
+_BLOCK = 64  # terms added in a row before a float sum moves on to a wider total
+
+
+class Reducer:
+    """A partial result is a tuple: the total or maximum and, for an argmax, the winner's key."""
+
+    def __init__(
+        self,
+        code: Code,
+        arithmetic: Arithmetic,
+        zeros: tuple[Int, Int] = (0, 0),
+        ratio_bits: Int = 0,
+    ) -> None:
+        self.code, self.arithmetic = code, arithmetic
+        self._input_zero, self._output_zero = zeros if arithmetic.rescales else (0, 0)
+        self._ratio_bits = ratio_bits
+        self._reduction = arithmetic.reduction
+        self.kinds = tuple(kind for kind in (arithmetic.total, arithmetic.key) if kind)
+        self.is_max = isinstance(self._reduction, Max)
+        self._is_float = arithmetic.total.family == "f"
+        self._meets_nan = self._is_float and self._reduction == Max("propagate")
+
+    def identity(self, lanes: int) -> State:
+        total, key = self.arithmetic.total, self.arithmetic.key
+        lowest = {"f": -math.inf, "i": -(2 ** (total.bits - 1)), "u": 0}[total.family]
+        value = self.code.value(lowest if self.is_max else 0, total, lanes)
+        # Padding has a later key than any cell, so it loses even to -inf.
+        return (value, self.code.value(2 ** (key.bits - 2), key, lanes)) if key else (value,)
+
+    def lift(self, cell: Value) -> State:
+        value, reduction = cell.cast(self.arithmetic.total), self._reduction
+        if isinstance(reduction, Max):
+            if self._is_float and not self._meets_nan:
+                value = larger(value.like(-math.inf), value)
+        elif self.arithmetic.rescales:
+            value -= self.code.value(self._input_zero, value.kind)
+        if isinstance(reduction, Norm):
+            signless = reduction.absolute and reduction.p % 2 != 0
+            value = numerics.power(abs(value) if signless else value, reduction.p)
+        key = self.arithmetic.key
+        return (value, self.code.value(0, key, value.lanes)) if key else (value,)
+
+    def at_tap(self, partial: State, tap: Int, key_shift: int) -> State:
+        """The same partial result, seen from a window in which it starts at `tap`."""
+        key = self.arithmetic.key
+        if key is None:
+            return partial
+        return partial[0], partial[1] + (tap.cast(key) if isinstance(tap, Value) else tap) * (
+            1 << key_shift
+        )
+
+    def merge(self, a: State, b: State) -> State:
+        if not self.is_max:
+            return (a[0] + b[0],)
+        careful = self._meets_nan and self.arithmetic.careful
+        if len(a) == 1:
+            if careful and self.code.machine.is_arm:
+                return (a[0].intrinsic("maximum", b[0]),)
+            best = larger(a[0], b[0])
+            return (select(b[0].is_nan(), b[0], best) if careful else best,)
+        wins = (b[0] > a[0]) | (b[0].equals(a[0]) & (b[1] < a[1]))
+        if not careful:
+            return larger(a[0], b[0]), select(wins, b[1], a[1])
+        wins |= b[0].is_nan() & (~a[0].is_nan() | (b[1] > a[1]))
+        return select(wins, b[0], a[0]), select(wins, b[1], a[1])
+
+    def merge_all(self, partials: Sequence[State]) -> State:
+        return reduce(self.merge, partials)
+
+    def where(self, condition: Value, partial: State) -> State:
+        """The partial result in some lanes, and the identity in the others."""
+        blank = self.identity(partial[0].lanes)
+        return tuple(select(condition, a, b) for a, b in zip(partial, blank, strict=True))
+
+    def over(
+        self,
+        begin: Int,
+        end: Int,
+        lanes: int,
+        term: Callable[[Int], State],
+        short: bool = False,
+        unroll: int = 1,
+    ) -> State:
+        """Merge `term(t)` for t from begin to end. A long float sum is added up in blocks."""
+        code = self.code
+
+        def run(start: Int, stop: Int, partial: State) -> State:
+            return code.fold(
+                start, stop, partial, lambda t, so_far: self.merge(so_far, term(t)), unroll=unroll
+            )
+
+        partial = self.identity(lanes)
+        if self.is_max or not self._is_float or short:
+            return run(begin, end, partial)
+        rest = begin + larger(end - begin - 1, 0) // _BLOCK * _BLOCK
+
+        def add_block(start: Int, wide: State) -> State:
+            return (wide[0] + run(start, start + _BLOCK, partial)[0].cast(F64),)
+
+        def blocks() -> State:
+            (wide,) = code.fold(begin, rest, (code.value(0, F64, lanes),), add_block, _BLOCK)
+            return (wide.cast(self.arithmetic.total),)
+
+        return run(rest, end, code.branch(rest > begin, blocks, lambda: partial, likely=False))
+
+    def as_divisor(self, count: Int) -> Value:
+        assert self.arithmetic.quotient is not None
+        return self.code.value(count, self.arithmetic.quotient)
+
+    def finish(self, total: Value, divisor: "Value | None", result: Kind) -> Value:
+        """The value to store, given the window's divisor unless that is 1."""
+        quotient, bounds = self.arithmetic.quotient, self.arithmetic.bounds
+        if quotient == I128:
+            value = self._wide_mean(total, divisor)
+        elif quotient is None:
+            value = total
+        else:
+            value = self._real(total.cast(I32) if total.kind.bits < 32 else total, divisor)
+            if result.family != "f":
+                return self._rounded(value, result)
+        return value if bounds is None else clamp(value, *bounds)
+
+    def _real(self, total: Value, divisor: "Value | None") -> Value:
+        assert self.arithmetic.quotient is not None
+        reduction, value = self._reduction, total.cast(self.arithmetic.quotient)
+        ratio: Value | float = 1
+        if self.arithmetic.rescales and value.kind == F64:
+            ratio = self.code.value(self._ratio_bits).bits_as(F64)
+        if isinstance(reduction, Max):
+            return (value - self.code.value(self._input_zero, F64)) * ratio
+        if isinstance(reduction, Norm):
+            mean = value if divisor is None else value / divisor
+            return numerics.power(mean * reduction.gain, 1 / reduction.p) * ratio
+        return value * ratio if divisor is None else value * ratio / divisor
+
+    def _rounded(self, value: Value, result: Kind) -> Value:
+        assert self.arithmetic.bounds is not None
+        (low, high), ties = self.arithmetic.bounds, self.arithmetic.ties
+        if isinstance(self._reduction, Norm):
+            value = select(value.is_nan(), 0, value)
+        if result.bits == 64:
+            # Floats from 2**52 up are whole numbers already, and `high` itself is not a float.
+            large = clamp(value, float(low), math.nextafter(high, 0)).cast(result)
+            small = numerics.round_to_integer(clamp(value, low, 2.0**51), ties, I64).cast(result)
+            whole = select(abs(value) < 2.0**51, small, large)
+            saturated: Value = select(value >= float(high), high, whole)
+            return saturated
+        word = I32 if result.bits < 32 else I64
+        if value.kind != F32:
+            reach = 2.0 ** (result.bits + 1)
+            value = clamp(value, -reach, reach)
+        rounded = numerics.round_to_integer(value, ties, word)
+        if self.arithmetic.rescales:
+            rounded += self.code.value(self._output_zero, word)
+        clamped: Value = clamp(rounded, low, high)
+        return clamped
+
+    def _wide_mean(self, total: Value, divisor: "Value | None") -> Value:
+        total = total.cast(I128)
+        if divisor is not None:
+            # An empty window has a divisor of 0, which must not trap; its result is replaced.
+            divisor = select(divisor.equals(0), 1, divisor).spread(total.lanes)
+            ties = self.arithmetic.ties
+            total = join(
+                [
+                    numerics.divide_wide(self.code, total.pick([i]), divisor.pick([i]), ties)
+                    for i in range(total.lanes)
+                ]
+            )
+        return total + self.code.value(self._output_zero, I128)

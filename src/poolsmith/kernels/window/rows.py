@@ -1,0 +1,209 @@
+"""What stages read and write, a row at a time: the input, scratch buffers and the outputs.
+
+A row is chosen by its position along every other dimension. Within it, positions count elements
+from the start of the whole row, not of the tile.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeAlias
+
+from poolsmith.kernels.codegen.code import State
+from poolsmith.kernels.codegen.vector import I128, Int, Value, known
+from poolsmith.kernels.launch import Frame
+from poolsmith.kernels.window.geometry import Axis
+from poolsmith.kernels.window.recipe import Buffer, Recipe, Sizes
+from poolsmith.kernels.window.reducer import Reducer
+
+
+class Columns(NamedTuple):
+    """What a stage that reduces the row knows of the windows in a vector, lane by lane."""
+
+    divisor: Callable[[], Int]
+    place: Callable[[], Value]
+    """The coordinate that an index gives to the tap with key 0."""
+
+
+Reader: TypeAlias = Callable[[Int, int], State]
+"""From a position and a number of lanes to a partial result."""
+Writer: TypeAlias = Callable[[Int, State, Columns | None], None]
+
+
+class Readable(Protocol):
+    def reader(self, at: Sequence[Int]) -> Reader: ...
+
+
+class Writable(Protocol):
+    def writer(self, at: Sequence[Int]) -> Writer: ...
+
+
+class Tile:
+    """Everything that the stages of one tile share."""
+
+    def __init__(self, frame: Frame, recipe: Recipe, reducer: Reducer, axes: list[Axis]) -> None:
+        self.frame, self.recipe, self.reducer, self.axes = frame, recipe, reducer, axes
+        self.code, self.pixel, self.row = frame.code, recipe.pixel, axes[-1]
+        self.sizes: Sizes[Int] = frame.sizes
+
+    def array_row(self, number: int, at: Sequence[Int]) -> tuple[Int, Int]:
+        """The address of a row of one of the arrays, and the bytes between its elements."""
+        address: Int = self.frame.arrays[number]
+        for position, axis in zip(at, self.axes, strict=False):
+            address += position * axis.extent.strides[number]
+        element = self.recipe.elements[number]
+        return address, element.size if element.dense else self.row.extent.strides[number]
+
+    def load(self, place: Int, lanes: int) -> State:
+        """Accumulators from scratch memory, which holds each field in a plane of its own."""
+        fields = zip(self._fields(place), self.reducer.kinds, strict=True)
+        return tuple(self.code.load(address, kind, lanes) for address, kind in fields)
+
+    def store(self, place: Int, partial: State) -> None:
+        for address, value in zip(self._fields(place), partial, strict=True):
+            self.code.store(address, value)
+
+    @property
+    def table(self) -> Int:
+        """The address of the scratch memory after the accumulators."""
+        size = sum(kind.size for kind in self.reducer.kinds)
+        return self.frame.scratch + self.sizes.tiling.capacity * size
+
+    def _fields(self, place: Int) -> list[Int]:
+        first, *others = self.reducer.kinds
+        addresses = [self.frame.scratch + place * first.size]
+        for kind in others:
+            plane = self.frame.scratch + self.sizes.tiling.capacity * first.size
+            addresses.append(plane + place * kind.size)
+        return list(addresses)
+
+
+class Input:
+    def __init__(self, tile: Tile) -> None:
+        self._tile = tile
+
+    def reader(self, at: Sequence[Int]) -> Reader:
+        tile = self._tile
+        element = tile.recipe.elements[0]
+        address, step = tile.array_row(0, at)
+        factor: Value | int = 1
+        if tile.recipe.weighted:
+            for position, axis in zip(at, tile.axes, strict=False):
+                factor *= self._factors(axis, position, 1)
+
+        def read(position: Int, lanes: int) -> State:
+            cells = element.load(tile.code, address + position * step, lanes, step)
+            if tile.recipe.weighted:
+                cells = cells * factor * self._factors(tile.row, position, lanes)
+            return tile.reducer.lift(cells)
+
+        return read
+
+    def _factors(self, axis: Axis, position: Int, lanes: int) -> Value | int:
+        if not axis.form.pooled:
+            return 1
+        tile, kind = self._tile, self._tile.recipe.arithmetic.total
+        table = tile.frame.arrays[-1] + axis.extent.factors * kind.size
+        return tile.code.load(table + position * kind.size, kind, lanes)
+
+
+class Partials:
+    """A scratch buffer that holds a box of partial results, from `corner` on."""
+
+    def __init__(self, tile: Tile, buffer: Buffer[Int], corner: Sequence[Int]) -> None:
+        self._tile, self.buffer, self.corner = tile, buffer, corner
+
+    def place(self, at: Sequence[Int]) -> Int:
+        """Where position 0 of a row would lie."""
+        place = self.buffer.start - self.corner[-1] * self._tile.pixel
+        for position, first, stride in zip(at, self.corner, self.buffer.strides, strict=False):
+            if position is not first:
+                place += (position - first) * stride
+        return place
+
+    def reader(self, at: Sequence[Int]) -> Reader:
+        place = self.place(at)
+        return lambda position, lanes: self._tile.load(place + position, lanes)
+
+    def writer(self, at: Sequence[Int]) -> Writer:
+        place = self.place(at)
+        return lambda position, partial, _: self._tile.store(place + position, partial)
+
+
+class Output:
+    """Finishes each window as it is written."""
+
+    def __init__(self, tile: Tile) -> None:
+        self._tile, self._arithmetic = tile, tile.recipe.arithmetic
+
+    def writer(self, at: Sequence[Int]) -> Writer:
+        tile, reducer = self._tile, self._tile.reducer
+        rows = [tile.array_row(number, at) for number in range(1, len(tile.recipe.elements))]
+        divides = self._arithmetic.quotient is not None and not reducer.is_max
+        shared = self._row_divisor(at) if divides else None
+        first_index = self._row_index(at) if self._arithmetic.index else 0
+
+        def store(number: int, position: Int, value: Value) -> None:
+            address, step = rows[number]
+            element = tile.recipe.elements[1 + number]
+            element.store(tile.code, address + position * step, value, step)
+
+        def write(position: Int, partial: State, columns: Columns | None) -> None:
+            divisor = shared
+            if divides and columns is not None and tile.row.form.divides:
+                own = reducer.as_divisor(columns.divisor())
+                divisor = own if shared is None else own * shared
+            value = reducer.finish(partial[0], divisor, tile.recipe.elements[1].kind)
+            if self._arithmetic.index:
+                store(1, position, self._index(first_index, position, partial[1], columns))
+            elif len(rows) > 1:  # a 128-bit total, as two words
+                store(1, position, value.cast(I128) >> 64)
+            store(0, position, value)
+
+        return write
+
+    def _row_divisor(self, at: Sequence[Int]) -> Value | None:
+        tile = self._tile
+        pairs = zip(at, tile.axes, strict=False)
+        counts = [tile.sizes.divisor, *(axis.divisor(o) for o, axis in pairs if axis.form.divides)]
+        product = None
+        for count in counts:
+            if not known(count, 1):
+                factor = tile.reducer.as_divisor(count)
+                product = factor if product is None else product * factor
+        return product
+
+    def _row_index(self, at: Sequence[Int]) -> Int:
+        index = self._tile.sizes.index_offset
+        for output, axis in zip(at, self._tile.axes, strict=False):
+            index += place_of(self._tile, axis, output) * axis.extent.index_weight
+        return index
+
+    def _index(self, first: Int, position: Int, key: Value, columns: Columns | None) -> Value:
+        tile, kind = self._tile, self._arithmetic.index
+        assert kind is not None
+        code, lanes = tile.code, key.lanes
+
+        def times(value: Value, weight: Int) -> Value:
+            return value * (weight.cast(kind) if isinstance(weight, Value) else weight)
+
+        if columns is None:
+            place = code.vector(range(lanes), kind) + code.value(position, kind)
+        else:
+            place = columns.place()
+        index = times(place, tile.row.extent.index_weight) + code.value(first, kind)
+        if tile.pixel > 1:
+            channels = code.vector([lane % tile.pixel for lane in range(lanes)], kind)
+            index += times(channels, tile.sizes.channel_weight)
+        for axis in tile.axes:
+            if bits := axis.form.key_bits:
+                tap = (key >> axis.form.key_shift & (1 << bits) - 1).cast(kind)
+                step = 1 if self._arithmetic.counts_taps else axis.form.dilation
+                index += times(tap, axis.extent.index_weight * step)
+        return index
+
+
+def place_of(tile: Tile, axis: Axis, output: Int) -> Int:
+    """The coordinate that an index gives to the tap with key 0 of a window."""
+    if not axis.form.pooled:
+        return output
+    window = axis.window(output)
+    return window.skipped if tile.recipe.arithmetic.counts_taps else window.origin

@@ -1,0 +1,136 @@
+"""The choice of stages for a pool: which dimensions are reduced together, and how."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from poolsmith.core.windows import Sliding
+from poolsmith.kernels.window.dimensions import Dim
+from poolsmith.kernels.window.recipe import RADIX, Form, Method, Stage
+
+_MOST_TAPS = 32  # taps written out in one loop body
+_LONGEST_SHIFT_STRIDE = 8
+_SHORTEST_BLOCK = 6
+_MOST_TOP_TAPS = 7
+_SHORTEST_FOLD = 8
+_STORE_COST = 2  # of a partial result, in loads
+
+
+class Traits(NamedTuple):
+    """What the choice depends on, beside the dimensions."""
+
+    pixel: int
+    lanes: int
+    """Accumulators in a vector."""
+    has_keys: bool
+    costly_loads: bool
+    """Whether an input should be loaded only once: it is strided, or raised to a power."""
+
+
+def fixed_windows(dim: Dim) -> Sliding | None:
+    """The dimension's windows, if their kernel and stride should be built into the code.
+
+    Those that probably came from the input's size (global, adaptive) are not, or each new size
+    would cost a compile.
+    """
+    windows = dim.windows
+    if not isinstance(windows, Sliding) or windows.span >= 2**24 or windows.stride >= 2**16:
+        return None
+    if windows.kernel == windows.stride > 4 or windows.span > max(4 * dim.size, _MOST_TAPS):
+        return None
+    return windows if windows.count > 1 else None
+
+
+def choose(dims: Sequence[Dim], forms: Sequence[Form], traits: Traits) -> list[Stage]:
+    """The stages, whose vectors are as yet at their widest."""
+    row = len(dims) - 1
+    outer = [number for number in range(row) if forms[number].pooled]
+    stages = _outer_stages(outer, dims, forms, traits)
+    copy = Stage("across", (), traits.lanes)
+    if not forms[row].pooled:
+        return [copy, *stages] if traits.costly_loads and stages else stages or [copy]
+    last = _row_stage(row, dims[row], forms[row], traits)
+    if traits.costly_loads and (stages or last.method != "fold"):
+        return [copy, *stages, last]
+    windows = dims[row].windows
+    padded = isinstance(windows, Sliding) and (windows.before > 0 or windows.after > 0)
+    if last.method == "lookup" or (last.method == "shift" and (padded or last.rungs)):
+        return [*(stages or [copy]), last]
+    if [stage.method for stage in stages] == ["across"] and _fuses([*outer, row], dims, forms):
+        taps = math.prod(forms[number].kernel for number in (*outer, row))
+        if last.method == "shift" and 0 < taps <= _MOST_TAPS // 2:
+            return [last._replace(dims=(*outer, row))]
+    return [*stages, last]
+
+
+def without_scratch(dims: Sequence[Dim], forms: Sequence[Form], traits: Traits) -> list[Stage]:
+    """One stage that reduces every dimension, for windows too large to keep partial results of."""
+    pooled = tuple(number for number, form in enumerate(forms) if form.pooled)
+    if not forms[-1].pooled:
+        return [Stage("across", pooled, traits.lanes)]
+    return [Stage("fold", pooled, _fold_pixels(dims[-1], traits))]
+
+
+def _outer_stages(
+    outer: Sequence[int], dims: Sequence[Dim], forms: Sequence[Form], traits: Traits
+) -> list[Stage]:
+    def method(number: int) -> Method:
+        form, dim = forms[number], dims[number]
+        long = form.kernel >= _SHORTEST_BLOCK * form.stride > 0 and form.dilation == 1
+        return "blocks" if long and dim.count > 3 and not traits.has_keys else "across"
+
+    stages: list[Stage] = []
+    for number in outer:
+        joined = (*stages[-1].dims, number) if stages else ()
+        if (
+            joined
+            and stages[-1].method == method(number) == "across"
+            and _fuses(joined, dims, forms)
+        ):
+            stages[-1] = stages[-1]._replace(dims=joined)
+        else:
+            stages.append(Stage(method(number), (number,), traits.lanes))
+    return stages
+
+
+def _fuses(numbers: Sequence[int], dims: Sequence[Dim], forms: Sequence[Form]) -> bool:
+    """Whether reducing the last of these with the others takes no more loads than after them."""
+    last = dims[numbers[-1]]
+    others = math.prod(dims[number].cells for number in numbers[:-1])
+    if not all(forms[number].kernel for number in numbers):
+        return last.cells * last.count <= 3 * last.size
+    apart = (others + _STORE_COST) * forms[numbers[-1]].stride + last.cells
+    return others * last.cells <= min(apart + 1, _MOST_TAPS)
+
+
+def _fold_pixels(dim: Dim, traits: Traits) -> int:
+    if dim.dilation > 1:
+        return 1
+    return min(_pixels(traits), power_of_two(dim.cells))
+
+
+def _pixels(traits: Traits) -> int:
+    """The fewest pixels that make whole vectors, or nearly."""
+    if traits.pixel == 3:
+        return max(traits.lanes // 2, 1)
+    return power_of_two(traits.lanes // traits.pixel)
+
+
+def _row_stage(row: int, dim: Dim, form: Form, traits: Traits) -> Stage:
+    kernel, stride = form.kernel, form.stride
+    if kernel and stride <= _LONGEST_SHIFT_STRIDE and (dim.count > 3 or kernel < _SHORTEST_FOLD):
+        rungs = 0
+        if kernel > 9 and kernel > 2 * stride:
+            while kernel // RADIX**rungs > _MOST_TOP_TAPS:
+                rungs += 1
+        if kernel // RADIX**rungs * stride <= _MOST_TAPS:
+            return Stage("shift", (row,), _pixels(traits), rungs)
+    sparse = dim.size > 2 * _SHORTEST_FOLD * dim.count
+    if sparse or dim.count == 1 or (dim.cells >= _SHORTEST_FOLD and form.dilation == 1):
+        return Stage("fold", (row,), _fold_pixels(dim, traits))
+    return Stage("lookup", (row,), min(_pixels(traits), 8))
+
+
+def power_of_two(limit: int) -> int:
+    """The largest that is at most `limit`, but at least 1."""
+    return 1 << max(limit.bit_length() - 1, 0)
