@@ -24,7 +24,10 @@ class _Fractional(NamedTuple):
     elements: tuple[Element, ...]
     planes: int
     kernel: Shape
-    array_count: int = 4
+
+    @property
+    def array_count(self) -> int:
+        return len(self.elements) + 1
 
     def emit(self, frame: Frame) -> None:
         code, (planes, axes) = frame.code, frame.sizes
@@ -48,17 +51,17 @@ class _Fractional(NamedTuple):
             if depth == len(axes):
                 first = (source.load(code, addresses[0]), code.value(index))
                 winner = best(addresses[0], index, 0, first)
-                for element, address, value in zip(results, addresses[1:], winner, strict=True):
+                for element, address, value in zip(results, addresses[1:], winner, strict=False):
                     element.store(code, address, value)
                 return
             count, strides, weight, table = axes[depth]
             for output in code.loop(0, count):
-                start = code.load(frame.arrays[3] + (table + plane * count + output) * 8)
-                steps = zip(addresses, (start, output, output), strides, strict=True)
+                start = code.load(frame.arrays[-1] + (table + plane * count + output) * 8)
+                steps = zip(addresses, (start, output, output), strides, strict=False)
                 windows(plane, [a + n * s for a, n, s in steps], index + start * weight, depth + 1)
 
         def run(plane: Int) -> None:
-            addresses: Sequence[Int] = frame.arrays[:3]
+            addresses: Sequence[Int] = frame.arrays[:-1]
             rest = plane
             for length, strides in reversed(planes):
                 position, rest = rest - rest // length * length, rest // length

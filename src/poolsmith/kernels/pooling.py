@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from poolsmith.core.dtypes import Array, is_float
-from poolsmith.core.finish import fill_empty
+from poolsmith.core.finish import fill_brink, fill_empty
 from poolsmith.core.operations import Totals
 from poolsmith.core.pool import Max, Pool
 from poolsmith.kernels.arrays import Layout
@@ -70,6 +70,7 @@ def bind_pool(pool: Pool, layouts: Sequence[Layout]) -> Step:
             reduce(x, *outputs)
         for output, value in zip(outputs, (pool.empty, 0), strict=False):
             fill_empty(pool, output, value)
+        fill_brink(pool, outputs[0])
 
     return step
 
