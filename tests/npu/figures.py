@@ -46,7 +46,7 @@ def compiled(op, shape, chip):
 
 
 def first_fit(op, shape, chip):
-    """Rows from all down, then channels from all down: the first tile that fits, one buffer each."""
+    """The first single-buffered tile that fits, by falling rows and then falling channels."""
     chip = load_chip(chip)
     tiler = Tiler(job_of(op._describe(shape, "int8"), chip), chip)
     _, channels, height, width = tiler.job.extent

@@ -39,7 +39,7 @@ def test_a_users_chip_is_named_after_its_file(tmp_path, encoding):
         ("", "needs version = 1; it has none"),
         (CHIP.replace("= 1", "= 2"), "needs version = 1; it has 2"),
         ("version = 1\nlanes = 4", "needs lane_bytes; it has lanes$"),
-        (CHIP + "lanes = 5", "line 4"),
+        (CHIP + "lanes = 5\n", "line 4"),
         (CHIP + "bank = 2", "did you mean banks"),
         (CHIP + "limits = 3", "limits=3: must be a table"),
         (CHIP + "[limits]\nstride = 0", "limits.stride=0: must be at least 1"),

@@ -127,16 +127,16 @@ class Plan:
 
     def commands(self) -> Iterator[Command]:
         """With two copies, load i and store i - 2 overlap compute i - 1."""
-        loads, computes, stores = zip(*self._tiles(), strict=True)
-        stages: Iterator[list[Command]]
-        if self.copies == 1:
-            dma = map(list.__add__, ([], *stores), (*loads, []))
-            stages = itertools.chain(*zip(dma, (*computes, []), strict=True))
-        else:
-            lagged = zip((*loads, [], []), ([], *computes, []), ([], [], *stores), strict=True)
-            stages = (load + compute + store for load, compute, store in lagged)
-        for stage in filter(None, stages):
-            yield from (*stage, Wait())
+        loads, computes, stores = (
+            dict(enumerate(stage)) for stage in zip(*self._tiles(), strict=True)
+        )
+        for i in range(len(loads) + 2):
+            if self.copies == 1:
+                stages = [stores.get(i - 1, []) + loads.get(i, []), computes.get(i, [])]
+            else:
+                stages = [loads.get(i, []) + computes.get(i - 1, []) + stores.get(i - 2, [])]
+            for stage in filter(None, stages):
+                yield from (*stage, Wait())
 
     def _tiles(self) -> Iterator[tuple[list[Command], list[Command], list[Command]]]:
         places = itertools.product(*(zip(s.kinds, s.halos, strict=True) for s in self.splits))

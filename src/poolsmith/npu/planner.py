@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 
 from poolsmith.core.dtypes import Shape
-from poolsmith.core.errors import PoolingError
+from poolsmith.core.errors import NoExactAnswerError, PoolingError
+from poolsmith.core.pool import resized
 from poolsmith.core.windows import ceil_div
 from poolsmith.npu import cost
 from poolsmith.npu.legality import SimulationError
@@ -30,20 +31,21 @@ def best_plan(tiler: Tiler) -> Plan:
     return best
 
 
-def score(plan: Plan) -> int:
-    """The modelled cycles, plus the bytes moved at the bus's rate: others need the bus too."""
-    return plan.cycles + cost.dma_cycles(plan.chip, 0, 0, _traffic(plan.tiler, plan.tile)[1])
+def score(plan: Plan) -> tuple[int, int]:
+    """The error; then the cycles, with the bytes moved charged again as others need the bus too."""
+    _, size = _traffic(plan.tiler, plan.tile)
+    return plan.error, plan.cycles + cost.dma_cycles(plan.chip, 0, 0, size)
 
 
 def fitting(tiler: Tiler, tile: Shape, copies: int) -> Plan | None:
     if copies * _least_bytes(tiler, tile) > tiler.chip.lane_bytes:
         return None
     plan = Plan(tiler, tile, copies)
-    if plan.bytes_per_lane > tiler.chip.lane_bytes:
-        return None
     try:
+        if plan.bytes_per_lane > tiler.chip.lane_bytes:
+            return None
         plan.check()
-    except SimulationError:
+    except (NoExactAnswerError, SimulationError):  # a smaller tile may have a rewrite, or be legal
         return None
     return plan
 
@@ -54,26 +56,26 @@ def _shrinking(tiler: Tiler) -> Iterator[Shape]:
     tile: Shape | None = tuple(ladder[0] for ladder in ladders)
     while tile:
         yield tile
-        smaller = [
-            (*tile[:axis], ladder[ladder.index(tile[axis]) + 1], *tile[axis + 1 :])
-            for axis, ladder in enumerate(ladders)
-            if tile[axis] != ladder[-1]
-        ]
-        allowed = (t for t in smaller if _count(tiler, t) <= _MOST_TILES)
-        tile = min(allowed, key=lambda t: _dma_estimate(tiler, t), default=None)
+        prices = {}
+        for axis, ladder in enumerate(ladders):
+            for length in ladder[ladder.index(tile[axis]) + 1 :][:1]:
+                smaller = resized(tile, [axis], [length])
+                if _count(tiler, smaller) <= _MOST_TILES:
+                    added = _dma_estimate(tiler, smaller) - _dma_estimate(tiler, tile)
+                    prices[smaller] = added / math.log(tile[axis] / length)
+        tile = min(prices, key=prices.__getitem__, default=None)
 
 
 def _ladder(tiler: Tiler, axis: int) -> list[int]:
     """Falling lengths that cut an axis evenly, about a sixth apart. Channels fill the lanes."""
-    chip, extent = tiler.chip, tiler.job.extent[axis]
-    limit = min(
-        (chip.limits.batch, chip.limits.channels, chip.limits.side)[min(axis, 2)], chip.limits.dma
-    )
-    unit = min(chip.lanes, limit) if axis == 1 else 1
-    units, parts, lengths = ceil_div(extent, unit), 1, []
-    while not lengths or lengths[-1] > unit:
-        lengths.append(min(ceil_div(units, parts) * unit, extent))
+    limits, extent = tiler.chip.limits, tiler.job.extent[axis]
+    limit = min({0: limits.batch, 1: limits.channels}.get(axis, limits.side), limits.dma)
+    unit = min(tiler.chip.lanes, limit) if axis == 1 else 1
+    units, parts = ceil_div(extent, unit), 1
+    lengths = [extent]
+    while lengths[-1] > unit:
         parts += 1 + parts // 6
+        lengths.append(ceil_div(units, parts) * unit)
     within = [n for n in dict.fromkeys(lengths) if _reach(tiler, axis, n) <= limit]
     return within or lengths[-1:]
 
@@ -94,7 +96,7 @@ def _count(tiler: Tiler, tile: Shape) -> int:
 
 
 def _least_bytes(tiler: Tiler, tile: Shape) -> int:
-    """What the first tiles' DMA buffers take in a lane at least."""
+    """What one copy of the DMA buffers takes in a lane, at least."""
     longest = [
         [max(map(len, runs)) for runs in zip(*tiler.split(axis, length).halos, strict=True)]
         for axis, length in enumerate(tile)
@@ -116,8 +118,10 @@ def _traffic(tiler: Tiler, tile: Shape) -> tuple[int, int]:
 
 
 def _dma_estimate(tiler: Tiler, tile: Shape) -> int:
-    transfers = _count(tiler, tile) * len(tiler.job.streams)
-    return cost.dma_cycles(tiler.chip, transfers, *_traffic(tiler, tile))
+    job, (rows, size) = tiler.job, _traffic(tiler, tile)
+    if job.streams[0].strides[-1] > job.itemsize:  # an element a burst, and a sample a transfer
+        rows, tile = size // job.itemsize, (1, *tile[1:])
+    return cost.dma_cycles(tiler.chip, _count(tiler, tile) * len(job.streams), rows, size)
 
 
 def _refuse_hopeless(tiler: Tiler) -> None:

@@ -1,7 +1,7 @@
 """Frozen dataclasses to and from the plain data of TOML and JSON files."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
 from types import UnionType
@@ -13,7 +13,7 @@ from poolsmith.core.errors import PoolingError
 _Record = TypeVar("_Record")
 _NOT_FINITE = ("inf", "-inf", "nan")  # JSON has no numbers for these
 
-_hints = cache(get_type_hints)
+_hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
 
 def encode(value: Any) -> Any:

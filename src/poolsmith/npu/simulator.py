@@ -201,7 +201,8 @@ def _pooled(command: Pooling, values: Array) -> Array:
     sums = _reduced(command, values.astype(np.float64 if floating else np.int64), np.add, 0)
     if floating:
         return sums * command.multiplier
-    return (sums * int(command.multiplier) + (1 << command.shift >> 1)) >> command.shift
+    half = 1 << command.shift >> 1
+    return np.asarray((sums * int(command.multiplier) + half) >> command.shift)
 
 
 def _reduced(command: Pooling, values: Array, combine: np.ufunc, padding: float) -> Array:
