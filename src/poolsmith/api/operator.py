@@ -112,6 +112,37 @@ class Operator:
             raise PoolingError(f"{self} has no workspace: only miopen.Pooling does")
         return self._definition.workspace(self._call(shape, dtype), alignment)
 
+    def lower(
+        self,
+        target: Any,
+        shape: Sequence[int],
+        *,
+        dtype: Any = "float32",
+        input_quant: Quant | None = None,
+        output_quant: Quant | None = None,
+        allow_error: int = 0,
+        return_indices: bool = False,
+    ) -> "Graph":
+        """A proven graph of steps that the target (a name, or a TOML file's path) runs.
+
+        Call it on arrays as the operator; `.grade` says how equal it is; `.to_onnx()` exports it.
+        """
+        from poolsmith import rewrite
+
+        call = Call.checked(
+            shape,
+            dtype,
+            return_indices=return_indices,
+            input_quant=input_quant,
+            output_quant=output_quant,
+        )
+        operation = self._definition.describe(call)
+        if return_indices and len(operation.outputs) == 1:
+            raise PoolingError(f"return_indices=True: {self} has no indices to return")
+        graph = rewrite.lower(operation, rewrite.load_target(target), allow_error=allow_error)
+        quant = call.input_quant and call.output_quant and (call.input_quant, call.output_quant)
+        return replace(graph, quant=quant, input_names=self._definition.input_names)
+
     def __repr__(self) -> str:
         return self._text
 

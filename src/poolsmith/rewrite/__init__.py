@@ -9,7 +9,9 @@ from poolsmith.rewrite.grade import Grade
 from poolsmith.rewrite.graph import Builder, Graph, Node
 from poolsmith.rewrite.lowering import NeedsErrorAllowedError, NeedsSizeError, lower
 from poolsmith.rewrite.measures import Written
-from poolsmith.rewrite.onnx_nodes import OnnxWriter, emit_onnx
+from poolsmith.rewrite.onnx_nodes import emit_onnx
+from poolsmith.rewrite.onnx_ops import OnnxWriter
+from poolsmith.rewrite.prover import prove
 from poolsmith.rewrite.steps import (
     Cast,
     Concat,
@@ -54,5 +56,6 @@ __all__ = [
     "for_format",
     "load_target",
     "lower",
+    "prove",
     "target_names",
 ]

@@ -11,18 +11,18 @@ from poolsmith.core.pool import Spec
 
 @dataclass(frozen=True)
 class Counterexample:
-    """An input on which the two sides differ at `output`: `background`, but `value` at `cell`."""
+    """The input that parts the two sides most at `output`: `background`, but `value` at `cells`."""
 
     output: Shape
     spec: Spec
     background: float
-    cell: Shape | None = None
+    cells: tuple[Shape, ...] = ()
     value: float = 0
 
     def input(self) -> Array:
         x = np.full(self.spec.shape, self.background, self.spec.dtype)
-        if self.cell is not None:
-            x[self.cell] = self.value
+        for cell in self.cells:
+            x[cell] = self.value
         return x
 
 

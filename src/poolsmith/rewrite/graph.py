@@ -40,6 +40,7 @@ class Graph:
     """The input axes along which it holds for any length."""
     quant: tuple[Quant, Quant] | None = None
     """The scales of the input's and the output's codes, for `to_onnx`."""
+    input_names: tuple[str, ...] = ("x", "x1")
 
     @cached_property
     def specs(self) -> tuple[Spec, ...]:
@@ -52,13 +53,9 @@ class Graph:
     @cached_property
     def signatures(self) -> tuple[tuple[int | None, ...], ...]:
         """Every value's shape, by number, with None for a length that follows a dynamic one."""
-        grown = [
-            tuple(2 * n + 4096 if axis in self.dynamic else n for axis, n in enumerate(shape))
-            for shape, _ in self.inputs
-        ]
         return tuple(
             tuple(n if n == m else None for n, m in zip(one.shape, other.shape, strict=True))
-            for one, other in zip(self.specs, self.at(*grown).specs, strict=True)
+            for one, other in zip(self.specs, self.stretched(2**20).specs, strict=True)
         )
 
     @cached_property
@@ -79,6 +76,14 @@ class Graph:
         """The same steps on inputs of other shapes."""
         pairs = zip(shapes, self.inputs, strict=True)
         return replace(self, inputs=tuple(Spec(shape, spec.dtype) for shape, spec in pairs))
+
+    def stretched(self, extra: int) -> "Graph":
+        """The same steps with every dynamic axis longer by `extra`."""
+        shapes = (
+            tuple(n + extra * (axis in self.dynamic) for axis, n in enumerate(spec.shape))
+            for spec in self.inputs
+        )
+        return self.at(*shapes)
 
     def run(self, *inputs: Array) -> tuple[Array, ...]:
         """The outputs, with every pool run by the compiled kernels."""

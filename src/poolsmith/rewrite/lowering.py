@@ -1,12 +1,21 @@
 """From an operation to a proven graph of steps that a target runs."""
 
 from collections.abc import Callable, Collection
+from dataclasses import replace
 
+from poolsmith.core import checks
 from poolsmith.core.dtypes import Shape
-from poolsmith.core.errors import NoExactAnswerError
-from poolsmith.core.operations import Operation
+from poolsmith.core.errors import NoExactAnswerError, PoolingError
+from poolsmith.core.operations import Gradient, Operation, Unpool
+from poolsmith.core.pool import Pool
+from poolsmith.rewrite.fusing import fused
 from poolsmith.rewrite.graph import Graph
-from poolsmith.rewrite.target import Target
+from poolsmith.rewrite.prover import prove
+from poolsmith.rewrite.rules import scatters
+from poolsmith.rewrite.search import Search, flattened
+from poolsmith.rewrite.sizes import Sizes
+from poolsmith.rewrite.steps import Step
+from poolsmith.rewrite.target import Target, check
 
 
 class NeedsErrorAllowedError(NoExactAnswerError):
@@ -42,4 +51,58 @@ def lower(
     Raises NoExactAnswerError with the reason, or one of its kinds: NeedsErrorAllowedError and
     NeedsSizeError.
     """
-    raise NotImplementedError
+    allow_error = checks.integer("allow_error", allow_error, 0)
+    if 0 in (*operation.inputs[0].shape, *operation.outputs[0].shape):
+        raise PoolingError(f"shape={operation.inputs[0].shape}: there are no cells to lower for")
+    if not isinstance(operation, Pool | Unpool | Gradient):
+        raise NoExactAnswerError(
+            "only pools, unpooling by indices and a max pool's gradient can be lowered"
+        )
+    graph = None
+    if dynamic:
+        sizes = Sizes(operation, frozenset(dynamic), describe)
+        if found := _search(sizes.sample, target, sizes.admits, per_plane=True):
+            graph = sizes.generalised(found, target)
+        if graph is None and _search(operation, target):
+            axes = ", ".join(map(str, sorted(dynamic)))
+            raise NeedsSizeError(f"the rewrite depends on a dynamic length (of axis {axes})")
+    elif found := _search(operation, target):
+        graph = replace(found, grade=prove(operation, found))
+    if graph is None:
+        raise NoExactAnswerError(f"no rewrite fits {target.name}: {_obstacles(operation, target)}")
+    if graph.grade.kind == "integer_steps" and not graph.grade.within(allow_error):
+        raise NeedsErrorAllowedError(
+            f"no exact rewrite fits {target.name}: the best is {graph.grade}, so it needs an "
+            f"allowed error of {graph.grade.error}",
+            graph,
+        )
+    if not graph.grade.within(allow_error):
+        raise NoExactAnswerError(f"the rewrite found for {target.name} is {graph.grade}")
+    return graph
+
+
+def _search(
+    operation: Operation,
+    target: Target,
+    admits: Callable[[Step], bool] = lambda step: True,
+    *,
+    per_plane: bool = False,
+) -> Graph | None:
+    search = Search(target, admits)
+    match operation:
+        case Pool():
+            plan = search.best(operation)
+        case Unpool():
+            plan = search.complete("scatter", scatters.unpooling(operation))
+        case Gradient():
+            sketch = scatters.max_gradient(operation, per_plane=per_plane)
+            plan = search.complete("argmax and scatter", sketch)
+    return fused(flattened(plan)) if plan else None
+
+
+def _obstacles(operation: Operation, target: Target) -> str:
+    if not isinstance(operation, Pool):
+        needs = "an argmax, a scatter" if isinstance(operation, Gradient) else "a scatter"
+        return f"it needs {needs} and reshapes, which the target does not all run"
+    broken = dict.fromkeys(violation.message for violation in check(operation, target))
+    return "; ".join(broken) or "its steps cannot say these windows and divisors"

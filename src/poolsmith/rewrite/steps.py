@@ -242,6 +242,11 @@ class Scatter(Step):
         return kernels.run(unpool, x, indices)
 
 
-OTHER_STEPS = tuple(
-    step.kind for step in (Pad, Slice, Concat, Reshape, Transpose, Scale, Power, Cast, Scatter)
-)
+_OTHERS = (Pad, Slice, Concat, Reshape, Transpose, Scale, Power, Cast, Scatter)
+OTHER_STEPS = (*(step.kind for step in _OTHERS), "subsample")
+
+
+def permission(step: Step) -> str:
+    """What a target must list to run the step: a slice with a stride is a `subsample`."""
+    strided = isinstance(step, Slice) and any(stride > 1 for *_, stride in step.cuts)
+    return "subsample" if strided else step.kind

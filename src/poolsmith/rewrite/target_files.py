@@ -11,6 +11,7 @@ from typing import Any
 from poolsmith.core import checks
 from poolsmith.core.errors import PoolingError, unknown
 from poolsmith.rewrite.measures import MEASURES
+from poolsmith.rewrite.onnx_ops import DILATED_SINCE
 from poolsmith.rewrite.steps import OTHER_STEPS
 from poolsmith.rewrite.target import Condition, Limit, Target
 
@@ -61,9 +62,9 @@ def _no_dilation_before(opset: int, reduction: str) -> tuple[int, Limit]:
 
 _ONNX_ADDITIONS = (
     (8, Limit(Condition("indices", allowed=(False,)), "ONNX before opset 8")),
-    _no_dilation_before(10, "max"),
-    _no_dilation_before(18, "lp"),
-    _no_dilation_before(19, "average"),
+    _no_dilation_before(DILATED_SINCE["MaxPool"], "max"),
+    _no_dilation_before(DILATED_SINCE["LpPool"], "lp"),
+    _no_dilation_before(DILATED_SINCE["AveragePool"], "average"),
 )
 
 

@@ -1,0 +1,34 @@
+"""The prover: it grades a graph against an operation, and shares no code with the rules."""
+
+from collections.abc import Sequence
+
+from poolsmith.core.operations import Gradient, Operation, Unpool
+from poolsmith.core.pool import Pool, Spec
+from poolsmith.rewrite.grade import Grade
+from poolsmith.rewrite.graph import Graph
+from poolsmith.rewrite.prover.pools import prove_pool
+from poolsmith.rewrite.prover.products import UndecidedError
+from poolsmith.rewrite.prover.scatters import prove_scatter
+
+__all__ = ["prove"]
+
+
+def prove(operation: Operation, graph: Graph) -> Grade:
+    """Grade the graph for every input at once, by following cells and weights: none is run."""
+    made = tuple(graph.specs[value] for value in graph.outputs)
+    if (graph.inputs, made) != (operation.inputs, operation.outputs):
+        given, wanted = _told(graph.inputs, made), _told(operation.inputs, operation.outputs)
+        return Grade("wrong", reason=f"it maps {given}, not {wanted}")
+    try:
+        if isinstance(operation, Pool):
+            return prove_pool(operation, graph)
+        if isinstance(operation, Unpool | Gradient):
+            return prove_scatter(operation, graph)
+        raise UndecidedError(f"it does not know {type(operation).__name__}")
+    except UndecidedError as error:
+        return Grade("unproven", reason=str(error))
+
+
+def _told(inputs: Sequence[Spec], outputs: Sequence[Spec]) -> str:
+    sides = (", ".join(f"{dtype}{list(shape)}" for shape, dtype in s) for s in (inputs, outputs))
+    return " to ".join(sides)

@@ -1,0 +1,208 @@
+"""Tensors as the prover sees them: for every position, weighted cells of one input.
+
+A cell is a flat address, so a product of tables, one for each axis, is a sum of their addresses
+and a product of their weights. A table spans several axes only where a reshape has mixed them.
+"""
+
+import functools
+import math
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import TypeAlias
+
+import numpy as np
+
+from poolsmith.core.dtypes import Array, Shape
+
+BOUND = 2**24
+"""The most entries that any one table, or one comparison, may have."""
+
+Weight: TypeAlias = Fraction | int
+Row: TypeAlias = dict[int, Weight]
+Pattern: TypeAlias = tuple[tuple[int, Weight], ...]
+"""Addresses in rising order from 0, with their weights."""
+
+UNIT: Pattern = ((0, 1),)
+
+
+class UndecidedError(Exception):
+    """The prover can neither prove nor refute; the message says why."""
+
+
+def bounded(entries: int) -> None:
+    if entries > BOUND:
+        raise UndecidedError(f"it would follow {entries} cells one by one; the bound is {BOUND}")
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """Position p holds `patterns[kinds[p]]`, moved by `anchors[p]`; kind -1 holds nothing.
+
+    Both arrays have the tensor's rank, and a length of 1 on the axes that the table leaves alone.
+    """
+
+    anchors: Array
+    kinds: Array
+    patterns: tuple[Pattern, ...]
+
+    @classmethod
+    def of(cls, anchors: Array) -> "Table":
+        return cls(anchors, np.zeros(anchors.shape, np.int64), (UNIT,))
+
+    @functools.cached_property
+    def axes(self) -> frozenset[int]:
+        return frozenset(axis for axis, n in enumerate(self.kinds.shape) if n > 1)
+
+    @functools.cached_property
+    def key(self) -> tuple[object, ...]:
+        """Equal for equal tables, once `Product.of` has made them canonical."""
+        return self.kinds.shape, self.anchors.tobytes(), self.kinds.tobytes(), self.patterns
+
+    def moved(self, move: Callable[[Array], Array]) -> "Table":
+        return Table(move(self.anchors), move(self.kinds), self.patterns)
+
+    def row(self, position: Shape) -> Row:
+        at = tuple(p if n > 1 else 0 for p, n in zip(position, self.kinds.shape, strict=True))
+        anchor, kind = int(self.anchors[at]), self.kinds[at]
+        return {anchor + cell: w for cell, w in self.patterns[kind]} if kind >= 0 else {}
+
+    def times(self, other: "Table") -> "Table":
+        bounded(math.prod(np.broadcast_shapes(self.kinds.shape, other.kinds.shape)))
+        width = len(other.patterns)
+        codes = np.where((self.kinds < 0) | (other.kinds < 0), -1, self.kinds * width + other.kinds)
+        used = np.unique(codes[codes >= 0])
+        pairs = [(self.patterns[code // width], other.patterns[code % width]) for code in used]
+        bounded(sum(len(a) * len(b) for a, b in pairs))
+        patterns = tuple(_pattern(multiplied(dict(a), dict(b))) for a, b in pairs)
+        kinds = np.where(codes < 0, -1, np.searchsorted(used, codes))
+        return Table(self.anchors + other.anchors, kinds, patterns)
+
+    def combined(
+        self, axis: int, reads: Array, weights: Sequence[Weight], *, summing: bool
+    ) -> "Table":
+        """Output o is `weights[o]` times the sum, or the union, of positions `reads[o]` (or -1)."""
+        bounded(self.kinds.size // self.kinds.shape[axis] * reads.size)
+        kinds = np.where(reads < 0, -1, np.moveaxis(self.kinds, axis, -1)[..., reads])
+        anchors = np.moveaxis(self.anchors, axis, -1)[..., reads]
+        lowest = np.where(kinds < 0, np.iinfo(np.int64).max, anchors).min(-1)
+        offsets = np.where(kinds < 0, 0, anchors - lowest[..., None])
+        distinct = {weight: n for n, weight in enumerate(dict.fromkeys(weights))}
+        marks = np.broadcast_to([distinct[weight] for weight in weights], lowest.shape)
+        keys = np.concatenate([kinds, offsets, marks[..., None]], -1).reshape(lowest.size, -1)
+        firsts, inverse = classes(keys)
+        patterns = []
+        for first in firsts:
+            at = np.unravel_index(first, lowest.shape)
+            parts = zip(kinds[at].tolist(), offsets[at].tolist(), strict=True)
+            rows = ({o + c: w for c, w in self.patterns[kind]} for kind, o in parts if kind >= 0)
+            patterns.append(_scaled(_pattern(added(rows, summing=summing)), weights[at[-1]]))
+        result = np.where((kinds < 0).all(-1), -1, inverse.reshape(lowest.shape))
+        return Table(np.moveaxis(lowest, -1, axis), np.moveaxis(result, -1, axis), tuple(patterns))
+
+    def separated(self) -> list["Table"]:
+        """The table as a product, with every axis on its own along which it only moves."""
+        rest, tables = self, []
+        for axis in sorted(self.axes):
+            if len(rest.axes) == 1:
+                break
+            head = rest.moved(functools.partial(np.take, indices=[0], axis=axis))
+            moves = rest.anchors - head.anchors
+            at = np.unravel_index(np.argmax(head.kinds >= 0), head.kinds.shape)
+            line = moves[
+                tuple(slice(None) if a == axis else slice(p, p + 1) for a, p in enumerate(at))
+            ]
+            if ((rest.kinds == head.kinds) & ((moves == line) | (rest.kinds < 0))).all():
+                rest = head
+                tables.append(Table.of(line))
+        return [*tables, rest]
+
+
+@dataclass(frozen=True)
+class Product:
+    """`weight` times the product of `tables`, moved by `offset`. No two tables share an axis."""
+
+    tables: tuple[Table, ...]
+    offset: int = 0
+    weight: Weight = 1
+
+    @classmethod
+    def of(cls, tables: Iterable[Table], offset: int = 0, weight: Weight = 1) -> "Product | None":
+        """The canonical product, or None if it holds nothing anywhere."""
+        return cls((), offset, weight).times(tables)
+
+    def times(self, tables: Iterable[Table]) -> "Product | None":
+        kept, offset, weight = list(self.tables), self.offset, self.weight
+        for table in tables:
+            full = table.kinds >= 0
+            if not full.any():
+                return None
+            used, firsts = np.unique(table.kinds[full], return_index=True)
+            in_order = used[np.argsort(firsts)].tolist()
+            anchor, lead = int(table.anchors[full][0]), table.patterns[in_order[0]][0][1] or 1
+            numbers: dict[Pattern, int] = {}
+            renumbered = np.full(len(table.patterns) + 1, -1)
+            for kind in in_order:
+                pattern = _scaled(table.patterns[kind], 1 / Fraction(lead))
+                renumbered[kind] = numbers.setdefault(pattern, len(numbers))
+            offset, weight = offset + anchor, weight * lead
+            if table.axes or tuple(numbers) != (UNIT,):
+                anchors = np.where(full, table.anchors - anchor, 0)
+                kept.append(Table(anchors, renumbered[table.kinds], tuple(numbers)))
+        return Product(tuple(kept), offset, weight)
+
+    def split(self, axes: Iterable[int], shape: Shape) -> tuple["Product", Table]:
+        """The tables that leave these axes alone, and the others as one that spans them all."""
+        wanted = frozenset(axes)
+        rest = tuple(table for table in self.tables if not table.axes & wanted)
+        return replace(self, tables=rest), joined(
+            [t for t in self.tables if t.axes & wanted], wanted, shape
+        )
+
+    def row(self, position: Shape) -> Row:
+        rows = [table.row(position) for table in self.tables]
+        bounded(math.prod(map(len, rows)))
+        return functools.reduce(multiplied, rows, {self.offset: self.weight})
+
+    def absorbed(self, table: Table) -> Table:
+        """The table with this product's offset and weight in it."""
+        patterns = tuple(_scaled(pattern, self.weight) for pattern in table.patterns)
+        return Table(table.anchors + self.offset, table.kinds, patterns)
+
+
+def joined(tables: Sequence[Table], axes: Iterable[int], shape: Shape) -> Table:
+    """The product as one table, which spans `axes` at least."""
+    missing = set(axes).difference(*(table.axes for table in tables))
+    spread = [n if axis in missing else 1 for axis, n in enumerate(shape)]
+    bounded(math.prod(spread))
+    extra = [Table.of(np.zeros(spread, np.int64))] if math.prod(spread) > 1 or not tables else []
+    return functools.reduce(Table.times, [*tables, *extra])
+
+
+def classes(keys: Array) -> tuple[Array, Array]:
+    """For the rows of a matrix: the first of each distinct one, and each row's class."""
+    rows = np.ascontiguousarray(keys).view(np.dtype((np.void, keys.shape[1] * keys.itemsize)))
+    _, firsts, inverse = np.unique(rows.ravel(), return_index=True, return_inverse=True)
+    return firsts, inverse
+
+
+def added(rows: Iterable[Row], *, summing: bool) -> Row:
+    total: Row = {}
+    for row in rows:
+        shared = {cell: total[cell] + row[cell] for cell in row.keys() & total} if summing else {}
+        total.update(row)
+        total.update(shared)
+    return total
+
+
+def multiplied(left: Row, right: Row) -> Row:
+    rows = ({a + b: v * w for b, w in right.items()} for a, v in left.items())
+    return added(rows, summing=True)
+
+
+def _pattern(row: Row) -> Pattern:
+    return tuple(sorted(row.items()))
+
+
+def _scaled(pattern: Pattern, weight: Weight) -> Pattern:
+    return pattern if weight == 1 else tuple((cell, w * weight) for cell, w in pattern)

@@ -1,0 +1,238 @@
+"""Following a graph's steps: which cells reach each position, and what is done to them."""
+
+import functools
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fractions import Fraction
+from typing import NamedTuple
+
+import numpy as np
+
+from poolsmith.core.dtypes import DType, finite_range, is_float, working_float
+from poolsmith.core.pool import Max, Norm, Pool, Reduction, Spec
+from poolsmith.core.quant import Rounding
+from poolsmith.rewrite import steps
+from poolsmith.rewrite.prover.products import UndecidedError, Weight, bounded
+from poolsmith.rewrite.prover.unions import Union, concatenated
+
+
+class Act(NamedTuple):
+    """Something done to values, besides moving them."""
+
+    name: str
+    detail: object = None
+
+
+class Rounded(NamedTuple):
+    """The detail of a rounding: how, and the most that its window's weights add up to."""
+
+    how: Rounding
+    gain: Fraction
+
+
+class Constant(NamedTuple):
+    value: str
+    """As text, so that NaN equals itself."""
+    untouched: bool = True
+
+
+History = tuple[Act, ...]
+Table = Sequence[tuple[range, int]]
+"""For each output along an axis: the cells that it reads, and its divisor."""
+
+SUM = Act("sum")
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A tensor in terms of the graph's input."""
+
+    spec: Spec
+    cells: Union
+    """May still have an earlier shape: a reshape is followed only once something needs it."""
+    constants: Mapping[Constant, Union] = field(default_factory=dict)
+    histories: frozenset[History] = frozenset({()})
+    """What was done, in order; a concatenation can join several."""
+
+    @classmethod
+    def of_input(cls, spec: Spec) -> "Trace":
+        return cls(spec, Union.addresses(spec.shape))
+
+    def settled(self) -> "Trace":
+        return self.mapped(lambda union: union)
+
+    def mapped(self, change: Callable[[Union], Union]) -> "Trace":
+        cells = change(self.cells.reshaped(self.spec.shape))
+        changed = ((k, change(u.reshaped(self.spec.shape))) for k, u in self.constants.items())
+        constants = {constant: union for constant, union in changed if union.products}
+        return Trace(Spec(cells.shape, self.spec.dtype), cells, constants, self.histories)
+
+    def then(self, act: Act) -> "Trace":
+        repeats = act.name in ("sum", "max", "clamp")
+        histories = (h if repeats and h[-1:] == (act,) else (*h, act) for h in self.histories)
+        touched: dict[Constant, Union] = {}
+        for constant, union in self.constants.items():
+            _add(touched, constant._replace(untouched=False), union)
+        return replace(self, constants=touched, histories=frozenset(histories))
+
+    def taken(self, positions: Sequence[Sequence[int]]) -> "Trace":
+        def take(union: Union) -> Union:
+            for axis, kept in enumerate(positions):
+                union = union.taken(axis, kept)
+            return union
+
+        return self.mapped(take)
+
+    def filled(self, value: float, kept: Sequence[Sequence[bool]]) -> "Trace":
+        """With a constant at every position that is not `kept` along all axes."""
+        constants, shape = dict(self.constants), self.spec.shape
+        inside = Union.addresses(shape, [0] * len(shape))
+        for axis, mask in enumerate(kept):
+            if not all(mask):
+                outside = inside.taken(axis, [-keep for keep in mask])
+                _add(constants, Constant(_text(value, self.spec.dtype)), outside)
+                inside = inside.taken(axis, [keep - 1 for keep in mask])
+        return replace(self, constants=constants)
+
+
+def followed(step: steps.Step, inputs: Sequence[Trace], output: Spec, summing: bool) -> Trace:
+    """The step's first output."""
+    x, shape = inputs[0], inputs[0].spec.shape
+    match step:
+        case steps.Reshape():
+            return replace(x, spec=Spec(output.shape, x.spec.dtype))
+        case steps.Transpose(order):
+            return x.mapped(lambda union: union.transposed(order))
+        case steps.Slice(cuts):
+            return x.taken([range(n)[slice(*cut)] for n, cut in zip(shape, cuts, strict=True)])
+        case steps.Pad(pads, value):
+            spans = [range(-b, n + a) for n, (b, a) in zip(shape, pads, strict=True)]
+            inside = [[0 <= p < n for p in span] for n, span in zip(shape, spans, strict=True)]
+            return x.taken(spans).filled(value, inside)
+        case steps.Concat(axis):
+            return _concatenated([part.settled() for part in inputs], axis)
+        case steps.Pooling():
+            return _step_pooled(x, step, summing)
+        case steps.Scale(factors) if summing and is_float(x.spec.dtype):
+            for axis, vector in enumerate(factors):
+                if len(vector) == 1:
+                    x = x.mapped(functools.partial(Union.times, weight=vector[0]))
+                else:
+                    x = _combined(
+                        x, axis, [range(o, o + 1) for o in range(len(vector))], vector, True
+                    )
+            return x.then(SUM)
+        case steps.Power() if x.spec.dtype == working_float(x.spec.dtype):
+            return _raised(x, step.p, step.absolute, step.root)
+        case steps.Cast(dtype) if is_float(dtype) and is_float(x.spec.dtype):
+            return replace(x, spec=output)
+    raise UndecidedError(f"it cannot follow a {step.kind} step on {x.spec.dtype} here")
+
+
+def of_pool(pool: Pool) -> Trace:
+    """What the source computes."""
+    bounded(max(windows.count * windows.longest for windows in pool.windows))
+    tables = {
+        axis: [(windows.cells(o), windows.divisor(o)) for o in range(windows.count)]
+        for axis, windows in zip(pool.axes, pool.windows, strict=True)
+    }
+    x = _pooled(Trace.of_input(pool.inputs[0]), tables, pool.divisor, pool.reduction, pool.rounding)
+    x = _clamped(x, pool.limits)
+    if pool.empty is None:
+        return x
+    kept = [[bool(c) for c, _ in tables[a]] if a in tables else [] for a in range(len(pool.shape))]
+    return x.filled(pool.empty, kept)
+
+
+def _step_pooled(x: Trace, step: steps.Pooling, summing: bool) -> Trace:
+    tables = {}
+    for n, axis in enumerate(step.axes):
+        size, (before, after), dilation = x.spec.shape[axis], step.pads[n], step.dilation[n]
+        span = (step.kernel[n] - 1) * dilation + 1
+        starts = range(-before, size + after - span + 1, step.stride[n])
+        bounded(len(starts) * step.kernel[n])
+        firsts = (start if start >= 0 else start % dilation for start in starts)
+        cells = [
+            range(f, min(s + span, size), dilation) for f, s in zip(firsts, starts, strict=True)
+        ]
+        tables[axis] = [(c, step.kernel[n] if step.divisor == "kernel" else len(c)) for c in cells]
+    given = step.divisor if isinstance(step.divisor, int) else None
+    if isinstance(step.reduction, Max) == summing:
+        single = summing and math.prod(step.kernel) == 1 and step.reduction == Max()
+        if not (single and step.rounding.keeps_codes):
+            raise UndecidedError("it mixes maxima with sums")
+        kept = [
+            [c[0] for c, _ in tables[a]] if a in tables else range(n)
+            for a, n in enumerate(x.spec.shape)
+        ]
+        return _clamped(x.taken(kept), step.limits)
+    return _clamped(_pooled(x, tables, given, step.reduction, step.rounding), step.limits)
+
+
+def _pooled(
+    x: Trace, tables: Mapping[int, Table], given: int | None, reduction: Reduction, how: Rounding
+) -> Trace:
+    dtype, summing = x.spec.dtype, not isinstance(reduction, Max)
+    lowest = -math.inf if is_float(dtype) else finite_range(dtype)[0]
+    harmless = _text(how.input_zero if summing else lowest, dtype)
+    if not (isinstance(reduction, Norm) and reduction.p < 0):
+        kept = {c: u for c, u in x.constants.items() if c != Constant(harmless)}
+        x = replace(x, constants=kept)
+    if isinstance(reduction, Norm):
+        x = _raised(x, reduction.p, reduction.absolute, root=False)
+        x = x.mapped(functools.partial(Union.times, weight=Fraction(reduction.gain)))
+    gain = Fraction(1, given or 1)
+    for axis, table in tables.items():
+        divides = summing and given is None
+        weights = [Fraction(1, max(divisor, 1)) if divides else 1 for _, divisor in table]
+        x = _combined(x, axis, [cells for cells, _ in table], weights, summing)
+        gain *= max(len(cells) * w for (cells, _), w in zip(table, weights, strict=True))
+    if isinstance(reduction, Max):
+        x = x.then(Act("max", reduction.nan if is_float(dtype) else None))
+        return x if how.keeps_codes else x.then(Act("rescale", how))
+    x = x.mapped(functools.partial(Union.times, weight=Fraction(1, given or 1))).then(SUM)
+    if isinstance(reduction, Norm):
+        x = _raised(x, reduction.p, absolute=False, root=True)
+    if is_float(dtype) and how.ratio == 1 and not how.input_zero:
+        return x
+    return x.then(Act("round", Rounded(how, gain)))
+
+
+def _combined(
+    x: Trace, axis: int, cells: Sequence[range], weights: Sequence[Weight], summing: bool
+) -> Trace:
+    starts, lengths, paces = np.array([(c.start, len(c), c.step) for c in cells]).T[..., None]
+    taps = np.arange(max(lengths.max(), 1))
+    reads = np.where(taps < lengths, starts + taps * paces, -1)
+    return x.mapped(lambda union: union.combined(axis, reads, weights, summing=summing))
+
+
+def _raised(x: Trace, p: float, absolute: bool, root: bool) -> Trace:
+    absolute = absolute and (root or p % 2 != 0)
+    return x if p == 1 and not absolute else x.then(Act("root" if root else "power", (p, absolute)))
+
+
+def _clamped(x: Trace, limits: tuple[float, float] | None) -> Trace:
+    return x if limits is None else x.then(Act("clamp", limits))
+
+
+def _concatenated(parts: Sequence[Trace], axis: int) -> Trace:
+    cells = concatenated([part.cells for part in parts], axis)
+    constants = {
+        constant: concatenated(
+            [p.constants.get(constant, Union(p.spec.shape)) for p in parts], axis
+        )
+        for constant in {constant for part in parts for constant in part.constants}
+    }
+    histories = frozenset().union(*(part.histories for part in parts if part.cells.products))
+    return Trace(Spec(cells.shape, parts[0].spec.dtype), cells, constants, histories)
+
+
+def _add(constants: dict[Constant, Union], constant: Constant, union: Union) -> None:
+    constants[constant] = constants[constant].plus(union) if constant in constants else union
+
+
+def _text(value: float, dtype: DType) -> str:
+    """The value as `dtype` stores it."""
+    return repr(float(np.array(value).astype(dtype)) + 0.0 if is_float(dtype) else int(value))

@@ -1,0 +1,198 @@
+"""Unions of products, and what each way of moving or combining cells does to them."""
+
+import functools
+import itertools
+import math
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from poolsmith.core.dtypes import Array, Shape
+from poolsmith.rewrite.prover.products import (
+    Product,
+    Row,
+    Table,
+    Weight,
+    added,
+    bounded,
+    classes,
+    joined,
+)
+
+
+@dataclass(frozen=True)
+class Union:
+    """What a tensor of `shape` takes from one input: the sum, or the union, of its products."""
+
+    shape: Shape
+    products: tuple[Product, ...] = ()
+
+    @classmethod
+    def addresses(
+        cls, shape: Shape, steps: Sequence[int] | None = None, offset: int = 0
+    ) -> "Union":
+        """Each position holds one cell: by default, its own."""
+        steps = [math.prod(shape[a + 1 :]) for a in range(len(shape))] if steps is None else steps
+        bounded(max(shape))
+        lines = np.ix_(*(np.arange(n) * step for n, step in zip(shape, steps, strict=True)))
+        return cls._of(shape, [Product.of(map(Table.of, lines), offset)])
+
+    @classmethod
+    def _of(cls, shape: Shape, products: Sequence[Product | None]) -> "Union":
+        return cls(shape, tuple(filter(None, products)))
+
+    def row(self, position: Shape, *, summing: bool) -> Row:
+        return added((product.row(position) for product in self.products), summing=summing)
+
+    def plus(self, other: "Union") -> "Union":
+        return Union(self.shape, self.products + other.products)
+
+    def times(self, weight: Weight) -> "Union":
+        return Union(self.shape, tuple(replace(p, weight=p.weight * weight) for p in self.products))
+
+    def combined(
+        self, axis: int, reads: Array, weights: Sequence[Weight], *, summing: bool
+    ) -> "Union":
+        """See `Table.combined`."""
+        parts = (product.split([axis], self.shape) for product in self.products)
+        return self._of(
+            _with(self.shape, axis, len(reads)),
+            [rest.times([t.combined(axis, reads, weights, summing=summing)]) for rest, t in parts],
+        )
+
+    def taken(self, axis: int, positions: Sequence[int]) -> "Union":
+        """These positions along an axis; one outside it holds nothing."""
+        if positions == range(self.shape[axis]):
+            return self
+        at = np.array(positions, np.int64)
+        inside = (at >= 0) & (at < self.shape[axis])
+        mask = inside.reshape(_with((1,) * len(self.shape), axis, len(at)))
+        products = []
+        for product in self.products:
+            rest, table = product.split([axis], self.shape)
+            table = table.moved(functools.partial(np.take, indices=at * inside, axis=axis))
+            products.append(rest.times([replace(table, kinds=np.where(mask, table.kinds, -1))]))
+        return self._of(_with(self.shape, axis, len(at)), products)
+
+    def transposed(self, order: Sequence[int]) -> "Union":
+        move = operator.methodcaller("transpose", order)
+        products = [
+            Product.of((table.moved(move) for table in p.tables), p.offset, p.weight)
+            for p in self.products
+        ]
+        return self._of(tuple(self.shape[axis] for axis in order), products)
+
+    def reshaped(self, shape: Shape) -> "Union":
+        if shape == self.shape:
+            return self
+        groups = list(_groups(self.shape, shape))
+        products = []
+        for product in self.products:
+            for old, _ in groups:
+                rest, table = product.split(old, self.shape)
+                product = replace(rest, tables=(*rest.tables, table))
+            tables = []
+            for table in product.tables:
+                axes = {axis for old, new in groups if table.axes & set(old) for axis in new}
+                lengths = [n if axis in axes else 1 for axis, n in enumerate(shape)]
+                tables += table.moved(operator.methodcaller("reshape", lengths)).separated()
+            products.append(Product.of(tables, product.offset, product.weight))
+        return self._of(shape, products)
+
+
+def concatenated(parts: Sequence[Union], axis: int) -> Union:
+    lengths = [part.shape[axis] for part in parts]
+    shape = _with(parts[0].shape, axis, sum(lengths))
+    if all(len(part.products) == 1 for part in parts):
+        # Pieces that agree on every other axis stay one product.
+        shared, rests = _factored([part.products[0] for part in parts], but=axis)
+        if all(table.axes <= {axis} for rest in rests for table in rest.tables):
+            pairs = zip(rests, parts, strict=True)
+            tables = [rest.absorbed(joined(rest.tables, [axis], p.shape)) for rest, p in pairs]
+            return Union._of(shape, [Product(shared).times([_end_to_end(tables, axis)])])
+    starts = itertools.accumulate(lengths, initial=0)
+    placed = (
+        p.taken(axis, range(-s, shape[axis] - s)) for p, s in zip(parts, starts, strict=False)
+    )
+    return functools.reduce(Union.plus, placed)
+
+
+def first_difference(left: Union, right: Union, *, summing: bool) -> Shape | None:
+    """A position at which the two hold other cells or other weights."""
+    if not left.products + right.products:
+        return None
+    shape, count = left.shape, len(left.products)
+    shared, rests = _factored(left.products + right.products)
+    sides = Union(shape, tuple(rests[:count])), Union(shape, tuple(rests[count:]))
+    # A shared table cannot tell the sides apart: any position at which it holds cells will do.
+    places = [[np.unravel_index(np.argmax(t.kinds >= 0), t.kinds.shape)] for t in shared]
+    places += [_representatives(rests, axes, shape) for axes in _entangled(rests)]
+    work = 0
+    for chosen in itertools.product(*places):
+        position = tuple(int(sum(p[axis] for p in chosen)) for axis in range(len(shape)))
+        one, other = (side.row(position, summing=summing) for side in sides)
+        if one != other:
+            return position
+        work += len(one) + len(rests)
+        bounded(work)
+    return None
+
+
+def _factored(
+    products: Sequence[Product], but: int | None = None
+) -> tuple[tuple[Table, ...], list[Product]]:
+    """The tables that all the products have, and what is left of each."""
+    shared, rests = [], [list(product.tables) for product in products]
+    for table in products[0].tables:
+        twins = [next((t for t in rest if t.key == table.key), None) for rest in rests]
+        if but not in table.axes and all(twins):
+            shared.append(table)
+            rests = [[t for t in r if t is not twin] for r, twin in zip(rests, twins, strict=True)]
+    pairs = zip(products, rests, strict=True)
+    return tuple(shared), [replace(product, tables=tuple(rest)) for product, rest in pairs]
+
+
+def _entangled(products: Sequence[Product]) -> list[frozenset[int]]:
+    """The sets of axes that some table ties together."""
+    groups: list[frozenset[int]] = []
+    for axes in {table.axes for product in products for table in product.tables if table.axes}:
+        touching = [group for group in groups if group & axes]
+        groups = [*(group for group in groups if not group & axes), axes.union(*touching)]
+    return sorted(groups, key=min)
+
+
+def _representatives(
+    products: Sequence[Product], axes: frozenset[int], shape: Shape
+) -> list[tuple[np.intp, ...]]:
+    """One position of each class. Within a class all products differ by one common move."""
+    tables = [product.split(axes, shape)[1] for product in products]
+    bounded(len(tables) * tables[0].kinds.size)
+    kinds = np.stack([table.kinds.ravel() for table in tables], 1)
+    anchors = np.stack([table.anchors.ravel() for table in tables], 1)
+    origin = np.take_along_axis(anchors, (kinds >= 0).argmax(1, keepdims=True), 1)
+    firsts, _ = classes(np.concatenate([kinds, np.where(kinds < 0, 0, anchors - origin)], 1))
+    return [np.unravel_index(first, tables[0].kinds.shape) for first in np.sort(firsts)]
+
+
+def _end_to_end(tables: Sequence[Table], axis: int) -> Table:
+    starts = itertools.accumulate((len(table.patterns) for table in tables), initial=0)
+    kinds = [np.where(t.kinds < 0, -1, t.kinds + s) for t, s in zip(tables, starts, strict=False)]
+    return Table(
+        np.concatenate([table.anchors for table in tables], axis),
+        np.concatenate(kinds, axis),
+        tuple(pattern for table in tables for pattern in table.patterns),
+    )
+
+
+def _groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
+    """The shortest runs of axes, in either shape, that hold the same cells."""
+    ends = [list(itertools.accumulate(shape, operator.mul)) for shape in (old, new)]
+    for low, high in itertools.pairwise(sorted({1, *ends[0]} & {1, *ends[1]})):
+        before, after = ([a for a, end in enumerate(e) if low < end <= high] for e in ends)
+        yield before, after
+
+
+def _with(shape: Shape, axis: int, length: int) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])

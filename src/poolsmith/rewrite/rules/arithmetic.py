@@ -1,0 +1,49 @@
+"""Rules that trade a divisor or a norm for arithmetic on floats."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from fractions import Fraction
+
+from poolsmith.core.dtypes import is_float, working_float
+from poolsmith.core.pool import Mean, Norm, Pool
+from poolsmith.rewrite.graph import Graph
+from poolsmith.rewrite.rules.proposal import Sketch, Trouble, is_padded, slidings
+from poolsmith.rewrite.steps import Cast, Power
+
+
+def constant_map(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Average with another divisor, and multiply by the ratio of the two."""
+    windows = slidings(pool)
+    if not (windows and isinstance(pool.reduction, Mean) and is_float(pool.dtype)):
+        return
+    choices = [[replace(w, counted=(-w.before, w.size + w.after)) for w in windows]]
+    if trouble.about("divisor") and any(map(is_padded, windows)):
+        choices.append([replace(w, counted=(0, w.size)) for w in windows])
+    for others in choices:
+        factors = {
+            axis: [
+                Fraction(other.divisor(o), w.divisor(o) if pool.divisor is None else 1)
+                for o in range(w.count)
+            ]
+            for axis, w, other in zip(pool.axes, windows, others, strict=True)
+        }
+        sketch = Sketch(pool)
+        (mean,) = sketch.pool(0, replace(pool, divisor=None, limits=None), others)
+        scaled = sketch.scale(mean, factors, Fraction(1, pool.divisor or 1))
+        if scaled != mean or pool.divisor is not None:
+            yield sketch.graph(sketch.clamp(scaled, pool))
+
+
+def lp_as_average(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Raise to the power p, average, undo the division, and take the root."""
+    norm = pool.reduction
+    if not (isinstance(norm, Norm) and is_float(pool.dtype) and math.isfinite(norm.p)):
+        return
+    sketch, wide = Sketch(pool), working_float(pool.dtype)
+    x = 0 if wide == pool.dtype else sketch.add(Cast(wide), 0)
+    x = sketch.add(Power(norm.p, norm.absolute), x)
+    (x,) = sketch.pool(x, replace(pool, reduction=Mean(), limits=None), pool.windows)
+    x = sketch.add(Power(norm.p, root=True), sketch.scale(x, {}, Fraction(norm.gain)))
+    x = x if wide == pool.dtype else sketch.add(Cast(pool.dtype), x)
+    yield sketch.graph(sketch.clamp(x, pool))

@@ -1,0 +1,139 @@
+"""Rules for padding, and for windows that are not all alike."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from poolsmith.core.pool import Max, Norm, Pool
+from poolsmith.core.windows import Sliding, Windows, sliding
+from poolsmith.rewrite.graph import Graph
+from poolsmith.rewrite.rules.proposal import MOST_PIECES, Sketch, Trouble, neutral, slidings
+
+
+def empty_windows(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Pool the windows that hold cells, and pad the result with the others' constant."""
+    if pool.numbering is not None or pool.empty is None:
+        return
+    sketch = Sketch(pool)
+    full = [[o for o in range(w.count) if w.cells(o)] for w in pool.windows]
+    if not all(full):
+        corner = sketch.slice(0, dict.fromkeys(pool.axes, range(1)))
+        counts = {axis: pool.output_shape[axis] for axis in pool.axes}
+        padded = sketch.pad(corner, {a: (n, 0) for a, n in counts.items()}, pool.empty)
+        yield sketch.graph(sketch.slice(padded, {a: range(n) for a, n in counts.items()}))
+        return
+    runs = [range(outputs[0], outputs[-1] + 1) for outputs in full]
+    if [len(run) for run in runs] == [w.count for w in pool.windows]:
+        yield from _by_regions(pool)
+        return
+    inner = [w.tile(run, range(w.size)) for w, run in zip(pool.windows, runs, strict=True)]
+    pads = {
+        axis: (run.start, pool.output_shape[axis] - run.stop)
+        for axis, run in zip(pool.axes, runs, strict=True)
+    }
+    yield sketch.graph(sketch.pad(sketch.pool(0, pool, inner)[0], pads, pool.empty))
+
+
+def trim(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Slice off the cells that no window reads, and shrink a lone window to its cells."""
+    sketch = Sketch(pool)
+    outputs = _region(sketch, pool, [range(w.count) for w in pool.windows])
+    yield sketch.graph(*outputs)
+
+
+def explicit_padding(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Write out the padding that the divisor counts, in a value that changes nothing."""
+    windows, reduction = slidings(pool), pool.reduction
+    if pool.numbering is not None or (isinstance(reduction, Norm) and reduction.p < 0):
+        return
+    pads, grown = {}, []
+    for axis, w in zip(pool.axes, windows, strict=False):
+        before, after = max(w.before, 0), max(w.after, 0)
+        if not isinstance(reduction, Max) and pool.divisor is None:
+            before, after = min(before, -w.counted[0]), min(after, w.counted[1] - w.size)
+        pads[axis] = before, after = max(before, 0), max(after, 0)
+        size = before + w.size + after
+        grown.append(replace(w, size=size, before=w.before - before, counted=(0, size)))
+    sketch = Sketch(pool)
+    if padded := sketch.pad(0, pads, neutral(pool)):
+        yield sketch.graph(*sketch.pool(padded, pool, grown))
+
+
+def border_regions(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Pool each border window and the interior apart, unpadded, and concatenate."""
+    if any(w.before > 0 or w.after > 0 for w in slidings(pool)):
+        yield from _by_regions(pool)
+
+
+def adaptive_as_slices(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Pool each run of evenly spaced, equal windows apart, and concatenate."""
+    if not slidings(pool):
+        yield from _by_regions(pool)
+
+
+def _by_regions(pool: Pool) -> Iterator[Graph]:
+    runs = [list(itertools.islice(_runs(w), MOST_PIECES + 1)) for w in pool.windows]
+    if not 1 < math.prod(map(len, runs)) <= MOST_PIECES:
+        return
+    sketch = Sketch(pool)
+
+    def assemble(chosen: Sequence[range]) -> Sequence[int]:
+        depth = len(chosen)
+        if depth == len(runs):
+            return _region(sketch, pool, chosen)
+        parts = [assemble([*chosen, run]) for run in runs[depth]]
+        return [sketch.concat(same, pool.axes[depth]) for same in zip(*parts, strict=True)]
+
+    yield sketch.graph(*assemble([]))
+
+
+def _runs(w: Windows) -> Iterator[range]:
+    """The outputs, cut wherever the windows' cell count, divisor or spacing changes."""
+    start = 0
+    while start < w.count:
+        stop = start + 1
+        if _is_whole(w, start):
+            while stop < w.count and _continues(w, start, stop):
+                stop += 1
+        yield range(start, stop)
+        start = stop
+
+
+def _is_whole(w: Windows, output: int) -> bool:
+    return w.cells(output) == w.taps(output)
+
+
+def _continues(w: Windows, first: int, output: int) -> bool:
+    pace = w.taps(first + 1).start - w.taps(first).start
+    moved = w.taps(output).start - w.taps(output - 1).start
+    return _is_whole(w, output) and len(w.taps(output)) == len(w.taps(first)) and moved == pace > 0
+
+
+def _region(sketch: Sketch, pool: Pool, runs: Sequence[range]) -> tuple[int, ...]:
+    """Slice out and pool one box of outputs."""
+    pieces = [_piece(pool, w, run) for w, run in zip(pool.windows, runs, strict=True)]
+    kept = {axis: cells for axis, (cells, _) in zip(pool.axes, pieces, strict=True)}
+    numbering = pool.numbering
+    if numbering is not None and any(len(kept[a]) < pool.shape[a] for a in pool.axes):
+        corner = numbering.corner or (0,) * len(pool.shape)
+        corner = tuple(c + kept.get(axis, range(1)).start for axis, c in enumerate(corner))
+        numbering = replace(numbering, whole=numbering.whole or pool.shape, corner=corner)
+    like = replace(pool, numbering=numbering)
+    return sketch.pool(sketch.slice(0, kept), like, [windows for _, windows in pieces])
+
+
+def _piece(pool: Pool, w: Windows, run: range) -> tuple[range, Windows]:
+    """The cells that a run of outputs reads, and its windows over those alone."""
+    first, last = w.cells(run[0]), w.cells(run[-1])
+    counts_cells = pool.divisor is not None or w.divisor(run[0]) == len(first)
+    if len(run) == 1 and first and (counts_cells or isinstance(pool.reduction, Max)):
+        if pool.numbering is None or first.step == 1:
+            return first, sliding(len(first), len(first))
+        span = range(first[0], first[-1] + 1)
+        return span, sliding(len(span), len(first), dilation=first.step)
+    if not isinstance(w, Sliding) and all(_continues(w, run[0], o) for o in run[1:]):
+        cells = range(first.start, last.stop)
+        return cells, sliding(len(cells), len(first), (last.start - first.start) // (len(run) - 1))
+    cells = w.halo(run) or range(1)
+    return cells, w.tile(run, cells)

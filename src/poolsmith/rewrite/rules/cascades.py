@@ -1,0 +1,131 @@
+"""Rules that run one pool as a pool of pools. For an integer average each rounds twice."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from fractions import Fraction
+
+from poolsmith.core.dtypes import is_float
+from poolsmith.core.pool import Max, Mean, Pool
+from poolsmith.core.windows import Sliding, Windows, sliding
+from poolsmith.rewrite.graph import Graph
+from poolsmith.rewrite.rules.proposal import (
+    Sketch,
+    Trouble,
+    divisors_of,
+    first_stage,
+    is_padded,
+    is_tight,
+    is_unpooled,
+    slidings,
+    splits,
+    unpooled,
+)
+
+_Stages = tuple[Windows, Windows]
+
+
+def per_axis(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Pool the outermost axis apart from the others."""
+    pooled = [n for n, w in enumerate(pool.windows) if not is_unpooled(w)]
+    if splits(pool) and len(pooled) > 1 and trouble.about("rank", "kernel_area", "adaptive"):
+        yield _two_pools(
+            pool,
+            [
+                (unpooled(w.size), w) if n == pooled[0] else (w, unpooled(w.count))
+                for n, w in enumerate(pool.windows)
+            ],
+        )
+
+
+def cascade(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Pool small blocks, then pool the blocks."""
+    windows, side = slidings(pool), trouble.side()
+    if not (splits(pool) and windows and side) or any(w.dilation > 1 for w in windows):
+        return
+    is_max = isinstance(pool.reduction, Max)
+    ways = (_blocks, _overlapping_blocks, _halves) if is_max else (_blocks, _spaced_blocks)
+    for way in ways:
+        stages = [way(w, side) if max(w.kernel, w.stride) > side else None for w in windows]
+        if any(stages):
+            pairs = zip(windows, stages, strict=True)
+            yield _two_pools(pool, [split or (w, unpooled(w.count)) for w, split in pairs])
+
+
+def weighted_halves(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Average each window's two parts apart, then weigh them: for a kernel that is prime."""
+    windows, side = slidings(pool), trouble.side()
+    if not (splits(pool) and isinstance(pool.reduction, Mean) and is_float(pool.dtype) and side):
+        return
+    for n, (axis, w) in enumerate(zip(pool.axes, windows, strict=False)):
+        if w.kernel <= side or not is_tight(w) or _factor(w.kernel, side) > 1:
+            continue
+        sketch, head = Sketch(pool), (w.kernel + 1) // 2 if w.kernel <= 2 * side else w.kernel - 1
+        parts, weights = [], []
+        for start, kernel in ((0, head), (head, w.kernel - head)):
+            cells = range(start, start + (w.count - 1) * w.stride + kernel)
+            part = [*windows[:n], sliding(len(cells), kernel, w.stride), *windows[n + 1 :]]
+            parts += sketch.pool(sketch.slice(0, {axis: cells}), first_stage(pool), part)
+            weights.append(Fraction(2 * kernel, w.kernel))
+        pairs = sketch.scale(sketch.interleave(parts, axis), {axis: weights * w.count}, Fraction(1))
+        last = [
+            sliding(2 * w.count, 2, 2) if a == axis else unpooled(pool.output_shape[a])
+            for a in pool.axes
+        ]
+        yield sketch.graph(*sketch.pool(pairs, pool, last))
+        return
+
+
+def _two_pools(pool: Pool, stages: Sequence[_Stages]) -> Graph:
+    sketch = Sketch(pool)
+    (x,) = sketch.pool(0, first_stage(pool), [first for first, _ in stages])
+    return sketch.graph(*sketch.pool(x, pool, [second for _, second in stages]))
+
+
+def _factor(number: int, side: int) -> int:
+    return max(d for d in divisors_of(number) if d <= side)
+
+
+def _blocks(w: Sliding, side: int) -> _Stages | None:
+    """Abutting blocks, whose length divides the kernel and the stride."""
+    block = _factor(math.gcd(w.kernel, w.stride if w.count > 1 else 0), side)
+    return _in_blocks(w, block, block)
+
+
+def _overlapping_blocks(w: Sliding, side: int) -> _Stages | None:
+    """A maximum may see a cell twice, so the blocks need not divide the kernel."""
+    paces = divisors_of(w.stride) if w.count > 1 else range(1, side + 1)
+    fitting = (p for p in paces if p <= w.kernel and p + w.kernel % p <= side)
+    pace = max(fitting, default=1)
+    return _in_blocks(w, pace + w.kernel % pace, pace)
+
+
+def _in_blocks(w: Sliding, block: int, pace: int) -> _Stages | None:
+    if pace == 1 or not is_tight(w):
+        return None
+    first = sliding(w.size, block, pace)
+    kernel = (w.kernel - block) // pace + 1
+    return first, sliding(first.count, kernel, w.stride // pace if w.count > 1 else 1)
+
+
+def _halves(w: Sliding, side: int) -> _Stages | None:
+    """A maximum at every position, then a maximum of those; they share the padding."""
+    if w.kernel <= max(side, 2) or w.before < 0:
+        return None
+    stages = -(-(w.kernel - 1) // max(side - 1, 1))
+    reach = (w.kernel - 1) * (stages // 2) // stages
+    before, after = (max(pad, 0) * reach // (w.kernel - 1) for pad in (w.before, w.after))
+    # However short the axis, the first pool must have a window.
+    after = max(after, reach + 1 - before - w.size)
+    first = sliding(w.size, reach + 1, 1, (before, after))
+    rest = replace(w, size=first.count, counted=(0, first.count), kernel=w.kernel - reach)
+    return first, replace(rest, before=w.before - before)
+
+
+def _spaced_blocks(w: Sliding, side: int) -> _Stages | None:
+    """An average at every position, then a dilated average of those that abut."""
+    block = _factor(w.kernel, side)
+    if is_padded(w) or w.before or not 1 < block < w.kernel or w.stride % block == 0:
+        return None
+    first = sliding(w.size, block)
+    return first, sliding(first.count, w.kernel // block, w.stride, dilation=block, count=w.count)

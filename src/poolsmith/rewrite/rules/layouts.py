@@ -1,0 +1,143 @@
+"""Rules that move cells about, so that the same windows have another rank or shape."""
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from poolsmith.core.pool import Pool, resized
+from poolsmith.core.windows import Sliding, Windows, sliding
+from poolsmith.rewrite.graph import Graph
+from poolsmith.rewrite.rules.proposal import (
+    Pending,
+    Sketch,
+    Trouble,
+    divisors_of,
+    is_padded,
+    is_tight,
+    is_unpooled,
+    slidings,
+    unpooled,
+)
+
+_MOST_TAPS = 64
+
+
+def has_batch_and_channels(pool: Pool) -> bool:
+    rank = len(pool.shape)
+    return pool.axes in (tuple(range(2, rank)), tuple(range(1, rank - 1)))
+
+
+def batch_and_channels(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Gather the axes that are not pooled into a batch and channels."""
+    if pool.numbering is not None and pool.numbering.scope != "plane":
+        return
+    first, rank = pool.axes[0], len(pool.shape)
+    trailing = [axis for axis in range(first, rank) if axis not in pool.axes]
+    order = [*range(first), *pool.axes, *trailing]
+    sizes = [w.size for w in pool.windows]
+    if trailing:
+        shape = (math.prod(pool.shape[:first]), *sizes, math.prod(pool.shape[a] for a in trailing))
+    else:
+        shape = (math.prod(pool.shape[:first][:1]), math.prod(pool.shape[1:first]), *sizes)
+    yield _rearranged(pool, order, shape, 1 if trailing else 2, pool.windows)
+
+
+def as_two_axes(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Give a 1-D pool a height of 1, or fold an axis that is not pooled into the channels."""
+    if not trouble.about("rank") or (pool.numbering and pool.numbering.whole):
+        return
+    shape, windows, first = list(pool.shape), list(pool.windows), pool.axes[0]
+    order = list(range(len(shape)))
+    if len(windows) == 1:
+        shape.insert(first, 1)
+        yield _rearranged(pool, order, shape, first, [unpooled(1), *windows])
+    idle = [n for n, w in enumerate(windows) if is_unpooled(w)]
+    if len(windows) <= 2 or not idle or pool.numbering is not None:
+        return
+    for n in idle:
+        # Channels last: the outermost axis is next to the batch, so it can join that unmoved.
+        host = 1 if first == 2 else 0 if n == 0 else len(shape) - 1
+        moved = [axis for axis in order if axis != first + n]
+        moved.insert(moved.index(host) + (host < first), first + n)
+        merged = resized(pool.shape, [host], [shape[host] * shape[first + n]])
+        folded = merged[: first + n] + merged[first + n + 1 :]
+        yield _rearranged(pool, moved, folded, first, windows[:n] + windows[n + 1 :])
+        if n + 1 in idle:
+            both = unpooled(shape[first + n] * shape[first + n + 1])
+            yield _reshaped(pool, [*windows[:n], both, *windows[n + 2 :]])
+
+
+def transpose(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Swap height and width."""
+    if len(pool.axes) != 2 or pool.numbering is not None:
+        return
+    height, width = (w.longest for w in pool.windows)
+    if trouble.about("kernel_height" if height > width else "kernel_width") and height != width:
+        order = resized(tuple(range(4)), pool.axes, pool.axes[::-1])
+        shape = [pool.shape[axis] for axis in order]
+        yield _rearranged(pool, order, shape, pool.axes[0], pool.windows[::-1])
+
+
+def refold(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Where a window spans whole rows, reshape it to fewer, longer rows."""
+    windows = slidings(pool)
+    if pool.numbering is not None or not trouble.about("rank", "kernel_height"):
+        return
+    for n, (w, row) in enumerate(itertools.pairwise(windows)):
+        if not (is_tight(w) and is_tight(row) and row.count == 1):
+            continue
+        most = trouble.bounds.get("kernel_height") or 1
+        stride = w.stride if w.count > 1 else w.kernel
+        folds = (d for d in divisors_of(math.gcd(w.kernel, stride)) if w.kernel <= d * most)
+        if (fold := next(folds, 1)) > 1:
+            rows = sliding(w.size // fold, w.kernel // fold, stride // fold if w.count > 1 else 1)
+            longer = sliding(fold * row.size, fold * row.size)
+            yield _reshaped(pool, [*windows[:n], rows, longer, *windows[n + 2 :]])
+
+
+def stack_taps(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """3-D as 2-D in one sum: lay the slices that a window spans in depth side by side."""
+    windows = slidings(pool)
+    if len(windows) < 3 or pool.numbering is not None or not trouble.about("rank"):
+        return
+    n = next((n for n, w in enumerate(windows) if not is_unpooled(w)), len(windows))
+    if n > len(windows) - 3:
+        return
+    w, row, taps = windows[n], windows[-1], windows[n].kernel
+    if is_padded(w) or row.dilation > 1 or taps > _MOST_TAPS:
+        return
+    sketch = Sketch(pool)
+    reach = (w.count - 1) * w.stride + 1
+    slices = [sketch.slice(0, {pool.axes[n]: range(t, t + reach, w.stride)}) for t in w.taps(0)]
+    low, high = row.counted
+    wide = Sliding(
+        row.size * taps,
+        row.count,
+        (low * taps, high * taps),
+        row.kernel * taps,
+        row.stride * taps,
+        row.before * taps,
+    )
+    stacked = [*windows[:n], unpooled(w.count), *windows[n + 1 : -1], wide]
+    yield sketch.graph(*sketch.pool(sketch.interleave(slices, pool.axes[-1]), pool, stacked))
+
+
+def _reshaped(pool: Pool, windows: Sequence[Windows]) -> Graph:
+    first = pool.axes[0]
+    shape = (*pool.shape[:first], *(w.size for w in windows), *pool.shape[pool.axes[-1] + 1 :])
+    return _rearranged(pool, range(len(pool.shape)), shape, first, windows)
+
+
+def _rearranged(
+    pool: Pool, order: Sequence[int], shape: Sequence[int], first: int, windows: Sequence[Windows]
+) -> Graph:
+    """Transpose, reshape, pool the axes from `first` on, and undo both."""
+    sketch = Sketch(pool)
+    x = sketch.reshape(sketch.transpose(0, order), shape)
+    axes = tuple(range(first, first + len(windows)))
+    inner = replace(pool, shape=tuple(shape), axes=axes, windows=tuple(windows))
+    moved = [pool.output_shape[axis] for axis in order]
+    back = [list(order).index(axis) for axis in range(len(order))]
+    results = sketch.add_all(Pending(inner), x)
+    return sketch.graph(*(sketch.transpose(sketch.reshape(y, moved), back) for y in results))

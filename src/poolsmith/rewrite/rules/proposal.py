@@ -1,0 +1,163 @@
+"""What rules are made of: a sketch of steps round smaller pools, which are lowered in turn."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from fractions import Fraction
+from typing import NamedTuple, TypeAlias
+
+from poolsmith import kernels
+from poolsmith.core.dtypes import Array, Shape, finite_range, is_float
+from poolsmith.core.operations import Operation
+from poolsmith.core.pool import Max, Mean, Pool, Spec
+from poolsmith.core.quant import Rounding
+from poolsmith.core.windows import Sliding, Windows, sliding
+from poolsmith.rewrite.graph import Builder, Graph
+from poolsmith.rewrite.steps import Concat, Pad, Reshape, Scale, Slice, Step, Transpose
+
+MOST_PIECES = 4096
+
+
+@dataclass(frozen=True)
+class Pending(Step):
+    """A pool that is still to be lowered."""
+
+    kind = "pending"
+    pool: Pool
+
+    def specs(self, x: Spec, /, *others: Spec) -> tuple[Spec, ...]:
+        assert x.shape == self.pool.shape
+        return self.pool.outputs
+
+    def run(self, x: Array, /, *others: Array) -> tuple[Array, ...]:
+        return kernels.run(self.pool, x)
+
+
+class Trouble(NamedTuple):
+    """Why a pool is not legal."""
+
+    bounds: Mapping[str, int | None]
+    """The measures whose limits it breaks, each with its maximum if it has one."""
+
+    def about(self, *measures: str) -> bool:
+        return any(measure in self.bounds for measure in measures)
+
+    def side(self) -> int | None:
+        """The longest kernel side or stride that mends the broken limits on those."""
+        sides = [self.bounds.get(m) for m in ("kernel", "kernel_height", "kernel_width", "stride")]
+        area = self.bounds.get("kernel_area")
+        return min(filter(None, [*sides, area and math.isqrt(area)]), default=None)
+
+
+Rule: TypeAlias = Callable[[Pool, Trouble], Iterator[Graph]]
+
+
+class Sketch(Builder):
+    """A builder that leaves out the steps that would change nothing. Value 0 is the input."""
+
+    def __init__(self, operation: Operation) -> None:
+        super().__init__(*operation.inputs)
+
+    def shape(self, x: int) -> Shape:
+        return self.specs[x].shape
+
+    def pool(self, x: int, like: Pool, windows: Sequence[Windows]) -> tuple[int, ...]:
+        """Pool `x` as `like` does, but with these windows."""
+        shape, dtype = self.specs[x]
+        pool = replace(like, shape=shape, dtype=dtype, windows=tuple(windows))
+        return self.add_all(Pending(pool), x)
+
+    def slice(self, x: int, kept: Mapping[int, range]) -> int:
+        cuts = []
+        for axis, length in enumerate(self.shape(x)):
+            run = kept.get(axis, range(length))
+            step = run.step if len(run) > 1 else 1
+            cuts.append((run.start, None if run[-1] + step >= length else run[-1] + 1, step))
+        return x if set(cuts) == {(0, None, 1)} else self.add(Slice(tuple(cuts)), x)
+
+    def pad(self, x: int, pads: Mapping[int, tuple[int, int]], value: float) -> int:
+        pairs = tuple(pads.get(axis, (0, 0)) for axis in range(len(self.shape(x))))
+        return self.add(Pad(pairs, value), x) if any(map(any, pairs)) else x
+
+    def concat(self, parts: Sequence[int], axis: int) -> int:
+        return self.add(Concat(axis), *parts) if len(parts) > 1 else parts[0]
+
+    def reshape(self, x: int, shape: Sequence[int]) -> int:
+        return x if tuple(shape) == self.shape(x) else self.add(Reshape(tuple(shape)), x)
+
+    def transpose(self, x: int, order: Sequence[int]) -> int:
+        return x if list(order) == sorted(order) else self.add(Transpose(tuple(order)), x)
+
+    def scale(self, x: int, factors: Mapping[int, Sequence[Fraction]], gain: Fraction) -> int:
+        vectors = [tuple(factors.get(a, [Fraction(1)])) for a in range(len(self.shape(x)))]
+        for axis, vector in enumerate(vectors):
+            if len(set(vector)) == 1:
+                gain, vectors[axis] = gain * vector[0], (Fraction(1),)
+        longest = vectors.index(max(vectors, key=len))
+        vectors[longest] = tuple(gain * factor for factor in vectors[longest])
+        return x if set(vectors) == {(1,)} else self.add(Scale(tuple(vectors)), x)
+
+    def interleave(self, parts: Sequence[int], axis: int) -> int:
+        """Equal parts as one, taking a position along `axis` from each in turn."""
+        shape = self.shape(parts[0])
+        if shape[axis] == 1 or len(parts) == 1:
+            return self.concat(parts, axis)
+        rows = (shape[0], math.prod(shape[1:axis]), shape[axis], math.prod(shape[axis + 1 :]))
+        joined = self.concat([self.reshape(part, rows) for part in parts], 3)
+        return self.reshape(joined, (*shape[:axis], shape[axis] * len(parts), *shape[axis + 1 :]))
+
+    def clamp(self, x: int, pool: Pool) -> int:
+        """Apply the pool's limits, which a max pool over single cells does."""
+        if pool.limits is None:
+            return x
+        like = replace(pool, reduction=Max(), divisor=None, rounding=Rounding())
+        return self.pool(x, like, [unpooled(w.count) for w in pool.windows])[0]
+
+
+def unpooled(size: int) -> Sliding:
+    return sliding(size, 1)
+
+
+def is_unpooled(w: Windows) -> bool:
+    return (
+        isinstance(w, Sliding) and (w.kernel, w.before, w.count) == (1, 0, w.size) and not w.after
+    )
+
+
+def is_padded(w: Sliding) -> bool:
+    return w.before > 0 or w.after > 0
+
+
+def slidings(pool: Pool) -> list[Sliding]:
+    """The pool's windows if they all slide, else none."""
+    windows = [w for w in pool.windows if isinstance(w, Sliding)]
+    return windows if len(windows) == len(pool.windows) else []
+
+
+def is_tight(w: Sliding) -> bool:
+    """Whether the windows start at the first cell, end at the last, and are not dilated."""
+    return (w.before, w.after, w.dilation) == (0, 0, 1)
+
+
+def splits(pool: Pool) -> bool:
+    """Whether the pool may run as a pool of pools."""
+    plain_mean = isinstance(pool.reduction, Mean) and pool.divisor is None
+    return pool.numbering is None and (plain_mean or isinstance(pool.reduction, Max))
+
+
+def first_stage(pool: Pool) -> Pool:
+    """The pool without what must happen once, at the end: rescaling and clamping."""
+    zero, ties = pool.rounding.input_zero, pool.rounding.ties
+    return replace(pool, limits=None, rounding=Rounding(ties, zero, 1.0, zero))
+
+
+def neutral(pool: Pool) -> float:
+    """The value that changes no window's maximum or total."""
+    if not isinstance(pool.reduction, Max):
+        return pool.rounding.input_zero
+    return -math.inf if is_float(pool.dtype) else finite_range(pool.dtype)[0]
+
+
+def divisors_of(number: int) -> list[int]:
+    small = [d for d in range(1, math.isqrt(number) + 1) if number % d == 0]
+    return sorted({*small, *(number // d for d in small)})

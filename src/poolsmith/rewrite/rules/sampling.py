@@ -1,0 +1,88 @@
+"""Rules for strides and dilations: pool more than is needed, or pool every n-th cell."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from poolsmith.core.pool import Max, Pool
+from poolsmith.core.windows import Sliding, ceil_div, same_pads
+from poolsmith.rewrite.graph import Graph
+from poolsmith.rewrite.rules.proposal import Sketch, Trouble, divisors_of, neutral, slidings
+
+_MOST_PHASES = 256
+_Denser = tuple[Sliding, range]
+
+
+def subsample(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Pool at a smaller stride, or with SAME padding, and slice out the wanted outputs."""
+    windows, most = slidings(pool), trouble.bounds.get("stride")
+    if not windows or not trouble.about("stride", "padding"):
+        return
+    strides = [max(d for d in divisors_of(w.stride) if d <= (most or d)) for w in windows]
+    if most:
+        yield _sliced(pool, [_denser(w, s) for w, s in zip(windows, strides, strict=True)])
+    if isinstance(pool.reduction, Max) or all(w.counted == (0, w.size) for w in windows):
+        same = [_within_same(w, s) for w, s in zip(windows, strides, strict=True)]
+        if all(same):
+            yield _sliced(pool, list(filter(None, same)))
+
+
+def _denser(w: Sliding, stride: int) -> _Denser:
+    step = w.stride // stride
+    count = (w.count - 1) * step + 1
+    return replace(w, stride=stride, count=count), range(0, count, step)
+
+
+def _within_same(w: Sliding, most: int) -> _Denser | None:
+    for stride in reversed(divisors_of(most)):
+        before, _ = same_pads(w.size, w.kernel, stride, w.dilation)
+        same = replace(w, stride=stride, before=before, count=ceil_div(w.size, stride))
+        start, rest = divmod(before - w.before, stride)
+        kept = range(start, same.count, w.stride // stride)[: w.count]
+        if start >= 0 and not rest and len(kept) == w.count and not same.empty():
+            return same, kept
+    return None
+
+
+def _sliced(pool: Pool, denser: Sequence[_Denser]) -> Graph:
+    sketch = Sketch(pool)
+    kept = {axis: outputs for axis, (_, outputs) in zip(pool.axes, denser, strict=True)}
+    # The windows in between are dropped, so it does not matter if one of them is empty.
+    like = replace(pool, empty=0) if any(w.empty() for w, _ in denser) else pool
+    results = sketch.pool(0, like, [w for w, _ in denser])
+    return sketch.graph(*(sketch.slice(result, kept) for result in results))
+
+
+def phases(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Pool each phase of a dilated axis without dilation, and interleave the results."""
+    windows = slidings(pool)
+    dilated = [n for n, w in enumerate(windows) if w.dilation > 1]
+    if (
+        not dilated
+        or pool.numbering is not None
+        or not trouble.about("dilation", "pad_reaches_kernel")
+    ):
+        return
+    n = dilated[0]
+    axis, w = pool.axes[n], windows[n]
+    period = min(w.dilation // math.gcd(w.dilation, w.stride), w.count)
+    if period > _MOST_PHASES:
+        return
+    sketch, parts, longest = Sketch(pool), [], ceil_div(w.count, period)
+    for first in range(period):
+        cells, phase = _phase(w, range(first, w.count, period))
+        x = sketch.slice(0, {axis: cells})
+        (x,) = sketch.pool(x, pool, [*windows[:n], phase, *windows[n + 1 :]])
+        parts.append(sketch.pad(x, {axis: (0, longest - phase.count)}, neutral(pool)))
+    yield sketch.graph(sketch.slice(sketch.interleave(parts, axis), {axis: range(w.count)}))
+
+
+def _phase(w: Sliding, outputs: range) -> tuple[range, Sliding]:
+    """The cells that these outputs' taps fall on, and the windows over them."""
+    start = w.taps(outputs[0]).start
+    origin = max(start, start % w.dilation)
+    cells = range(origin, min(w.taps(outputs[-1]).stop, w.size), w.dilation)
+    low, high = (ceil_div(end - origin, w.dilation) for end in w.counted)
+    stride = w.stride * outputs.step // w.dilation if len(outputs) > 1 else 1
+    before = (origin - start) // w.dilation
+    return cells, Sliding(len(cells), len(outputs), (low, high), w.kernel, stride, before)

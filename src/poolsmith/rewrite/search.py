@@ -1,0 +1,180 @@
+"""The search for the cheapest composition of rules whose steps are all legal."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from poolsmith.core.dtypes import is_float
+from poolsmith.core.pool import Max, Pool, Spec
+from poolsmith.core.windows import Sliding
+from poolsmith.rewrite.graph import Builder, Graph
+from poolsmith.rewrite.measures import Subject, Written
+from poolsmith.rewrite.rules import rules_for
+from poolsmith.rewrite.rules.layouts import has_batch_and_channels
+from poolsmith.rewrite.rules.proposal import Pending, Trouble, slidings
+from poolsmith.rewrite.steps import Pooling, Reshape, Step, permission
+from poolsmith.rewrite.target import Target, Violation, check
+
+STEP_COST = 4096
+"""What launching a step costs, in cells."""
+MOST_STEPS = 20_000
+_DEEPEST = 24
+_MOST_POOLS = 20_000
+
+
+def step_cost(step: Step, output: Spec) -> int:
+    """A launch, plus the cells read: every tap for a pool, none for a reshape."""
+    reads = math.prod(step.kernel) if isinstance(step, Pooling) else not isinstance(step, Reshape)
+    return STEP_COST + reads * math.prod(output.shape)
+
+
+def spelled(pool: Pool) -> Pooling | None:
+    """The one step that says this pool, if there is one: ceil and SAME become explicit pads."""
+    windows, subject = slidings(pool), Subject(pool, Written())
+    if not windows or not has_batch_and_channels(pool):
+        return None
+    if any(w.before < 0 or w.after <= -w.stride or w.empty() for w in windows):
+        return None
+    divisor = subject.divisor()
+    if divisor == "padded":
+        return None
+    given = pool.divisor
+    if isinstance(pool.reduction, Max) or (divisor != "constant" and subject.norm() != "plain"):
+        given = None
+    return Pooling(
+        pool.axes,
+        tuple(w.kernel for w in windows),
+        tuple(w.stride for w in windows),
+        subject.needed,
+        tuple(w.dilation for w in windows),
+        pool.reduction,
+        given or ("kernel" if divisor == "kernel" else "valid"),
+        pool.rounding,
+        pool.limits,
+        pool.numbering,
+    )
+
+
+class Plan(NamedTuple):
+    """A sketch, and the plans of the pools that it leaves pending."""
+
+    rule: str | None
+    sketch: Graph
+    parts: tuple["Plan", ...]
+    roundings: int
+    """The most integer averages on any path."""
+    cost: int
+    steps: int
+
+    def rules(self) -> tuple[str, ...]:
+        inner = (rule for part in self.parts for rule in part.rules())
+        return tuple(dict.fromkeys(filter(None, (self.rule, *inner))))
+
+    def write(self, builder: Builder, inputs: tuple[int, ...]) -> tuple[int, ...]:
+        values, parts = list(inputs), iter(self.parts)
+        for step, reads, _ in self.sketch.nodes:
+            operands = tuple(values[value] for value in reads)
+            if isinstance(step, Pending):
+                values += next(parts).write(builder, operands)
+            else:
+                values += builder.add_all(step, *operands)
+        return tuple(values[value] for value in self.sketch.outputs)
+
+
+class Search:
+    """Depth first, remembering each pool's best plan: fewest roundings, then least cost."""
+
+    def __init__(self, target: Target, admits: Callable[[Step], bool]) -> None:
+        self._target, self._admits = target, admits
+        self._best: dict[Pool, Plan | None] = {}
+        self._depth = 0
+
+    def best(self, pool: Pool) -> Plan | None:
+        pool = _normalised(pool)
+        if pool not in self._best:
+            if self._depth == _DEEPEST or len(self._best) > _MOST_POOLS:
+                return None
+            self._best[pool] = None  # so that a rule which leads back here leads nowhere
+            self._depth += 1
+            self._best[pool] = self._cheapest(pool)
+            self._depth -= 1
+        return self._best[pool]
+
+    def complete(self, rule: str | None, sketch: Graph, budget: float = math.inf) -> Plan | None:
+        """The sketch with a plan for each pending pool, if all is legal and within the budget."""
+        if not all(isinstance(step, Pending) or self._runs(step) for step in sketch.steps):
+            return None
+        cost, steps, parts = _least_cost(sketch), 0, []
+        roundings = [0] * len(sketch.inputs)
+        for step, inputs, outputs in sketch.nodes:
+            if cost >= budget:
+                return None
+            added, count = int(isinstance(step, Pooling) and _rounds(step, sketch.inputs[0])), 1
+            if isinstance(step, Pending):
+                if (part := self.best(step.pool)) is None:
+                    return None
+                parts.append(part)
+                cost += part.cost - step_cost(step, step.pool.outputs[0])
+                added, count = part.roundings, part.steps
+            steps += count
+            roundings += [max(roundings[value] for value in inputs) + added] * len(outputs)
+        plan = Plan(rule, sketch, tuple(parts), max(roundings), cost, steps)
+        return plan if steps <= MOST_STEPS else None
+
+    def _cheapest(self, pool: Pool) -> Plan | None:
+        violations = check(pool, self._target)
+        if not violations and (step := spelled(pool)):
+            builder = Builder(*pool.inputs)
+            return self.complete(None, builder.graph(*builder.add_all(step, 0)))
+        trouble = _trouble(pool, violations)
+        if trouble.about("dtype"):
+            return None
+        sketches = [
+            (name, s) for name, rule in rules_for(pool).items() for s in rule(pool, trouble)
+        ]
+        best = None
+        for name, sketch in sorted(sketches, key=lambda pair: _least_cost(pair[1])):
+            budget = best.cost if best and best.roundings <= 1 else math.inf
+            plan = self.complete(name, sketch, budget)
+            if plan and (not best or (plan.roundings, plan.cost) < (best.roundings, best.cost)):
+                best = plan
+        return best
+
+    def _runs(self, step: Step) -> bool:
+        listed = isinstance(step, Pooling) or permission(step) in self._target.steps
+        return listed and self._admits(step)
+
+
+def _normalised(pool: Pool) -> Pool:
+    """A single tap has no dilation."""
+    windows = (
+        replace(w, dilation=1) if isinstance(w, Sliding) and w.kernel == 1 else w
+        for w in pool.windows
+    )
+    return replace(pool, windows=tuple(windows))
+
+
+def _trouble(pool: Pool, violations: Sequence[Violation]) -> Trouble:
+    """The broken limits, the tightest of each measure; and what no step can say on any target."""
+    broken = sorted((v.limit.condition for v in violations), key=lambda c: -(c.most or 0))
+    bounds = {condition.measure: condition.most for condition in broken}
+    if Subject(pool, Written()).divisor() == "padded":
+        bounds.setdefault("divisor", None)
+    if not slidings(pool):
+        bounds.setdefault("adaptive", None)
+    return Trouble(bounds)
+
+
+def _least_cost(sketch: Graph) -> int:
+    return sum(step_cost(step, sketch.specs[outputs[0]]) for step, _, outputs in sketch.nodes)
+
+
+def _rounds(step: Pooling, x: Spec) -> bool:
+    return not is_float(x.dtype) and not isinstance(step.reduction, Max)
+
+
+def flattened(plan: Plan) -> Graph:
+    builder = Builder(*plan.sketch.inputs)
+    outputs = plan.write(builder, tuple(range(len(plan.sketch.inputs))))
+    return replace(builder.graph(*outputs), rules=plan.rules())
