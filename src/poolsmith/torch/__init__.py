@@ -1,1 +1,10 @@
-"""."""
+"""PyTorch's pooling on poolsmith's kernels, and exports that keep its values."""
+
+from poolsmith.core.errors import import_extra
+
+import_extra("torch", "torch")
+
+from poolsmith.torch import functional, nn  # noqa: E402
+from poolsmith.torch._accelerate import accelerate, accelerated  # noqa: E402
+
+__all__ = ["accelerate", "accelerated", "functional", "nn"]

@@ -1,0 +1,105 @@
+"""Running a kernel on tensors: on their own memory, and on PyTorch's own threads."""
+
+import ctypes
+import os
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch._prims_common import suggest_memory_format
+
+from poolsmith import kernels
+from poolsmith.core.dtypes import SUPPORTED, Array, DType
+from poolsmith.core.errors import PoolingError
+from poolsmith.core.operations import Gradient, Operation
+from poolsmith.core.pool import Spec
+
+_DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.name): dtype for dtype in SUPPORTED}
+
+# `Tensor.numpy` would mark a tensor as never to be resized, and has no bfloat16.
+_memory_at = (ctypes.c_char * sys.maxsize).from_address
+
+
+def spec_of(shape: Sequence[int], dtype: torch.dtype) -> Spec:
+    if dtype not in _DTYPES:
+        raise PoolingError(f"dtype {dtype} cannot be pooled")
+    return Spec(tuple(shape), _DTYPES[dtype])
+
+
+def is_channels_last(x: Tensor, rank: int) -> bool:
+    """Whether PyTorch takes `x`, with `rank` pooled axes, for a channels-last batch."""
+    return x.dim() == rank + 2 and suggest_memory_format(x) != torch.contiguous_format
+
+
+def empty(x: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool) -> Tensor:
+    """A new tensor on the device of `x`."""
+    last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
+    order = last if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=dtype, device=x.device, memory_format=order)
+
+
+class Launch:
+    """An operation, prepared for tensors with the shapes, strides and types of `inputs`."""
+
+    def __init__(self, operation: Operation, inputs: Sequence[Tensor], channels_last: bool) -> None:
+        # An average's gradient never reads x, so x is not kept for it.
+        unread = operation.inputs[:1] if isinstance(operation, Gradient) else ()
+        self._unread = [np.broadcast_to(np.zeros((), dtype), shape) for shape, dtype in unread]
+        found = (*unread, *(spec_of(t.shape, t.dtype) for t in inputs))
+        if found != operation.inputs:
+            raise PoolingError(f"the inputs are {found}: they must be {operation.inputs}")
+        outputs = [
+            empty(inputs[0], shape, getattr(torch, dtype.name), channels_last)
+            for shape, dtype in operation.outputs
+        ]
+        self._outputs = [(y.shape, y.stride(), y.dtype) for y in outputs]
+        self._layouts = [
+            (*spec_of(t.shape, t.dtype), tuple(step * t.itemsize for step in t.stride()))
+            for t in (*inputs, *outputs)
+        ]
+        arrays = self._arrays((*inputs, *outputs))
+        self._run = kernels.prepare(operation, arrays[: -len(outputs)], arrays[-len(outputs) :])
+
+    def __call__(self, *inputs: Tensor) -> list[Tensor]:
+        new = inputs[0].new_empty_strided
+        outputs = [new(shape, strides, dtype=dtype) for shape, strides, dtype in self._outputs]
+        with kernels.threading_as(torch.get_num_threads(), _launcher):
+            self._run(*self._arrays((*inputs, *outputs)))
+        return outputs
+
+    def _arrays(self, tensors: Sequence[Tensor]) -> list[Array]:
+        """Views that are valid only while the caller holds `tensors`."""
+        return self._unread + [
+            np.ndarray(shape, dtype, _memory_at(_address(tensor)), 0, strides)
+            for tensor, (shape, dtype, strides) in zip(tensors, self._layouts, strict=True)
+        ]
+
+
+def _address(tensor: Tensor) -> int:
+    if not (address := tensor.data_ptr()) and tensor.numel():
+        raise RuntimeError("the tensor has elements, but its storage has been freed")
+    return address
+
+
+def _find_launcher() -> int | None:
+    """The address of the function that starts PyTorch's OpenMP team, if it has one."""
+    if "parallel backend: OpenMP" in torch.__config__.parallel_info():
+        # In the linker's order: a preloaded runtime replaces the one that PyTorch ships.
+        for library in (None, torch._C.__file__):
+            with suppress(AttributeError, OSError, TypeError):
+                return ctypes.cast(ctypes.CDLL(library).GOMP_parallel, ctypes.c_void_p).value
+    return None
+
+
+def _leave_team() -> None:
+    """A forked child has none of the team's threads, and GNU OpenMP would wait for them."""
+    global _launcher
+    _launcher = None
+
+
+_launcher = _find_launcher()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_team)

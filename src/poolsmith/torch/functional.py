@@ -1,0 +1,303 @@
+"""The pooling functions of `torch.nn.functional`, with the same signatures, values and errors.
+
+Whatever the kernels do not serve goes to PyTorch's own function. So does bad input, which
+therefore raises the exception that callers already handle.
+"""
+
+import inspect
+import math
+from collections.abc import Callable
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from poolsmith.torch import _operators as operators
+
+__all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
+    "fractional_max_pool2d",
+    "fractional_max_pool3d",
+    "lp_pool1d",
+    "lp_pool2d",
+    "lp_pool3d",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
+    "max_unpool1d",
+    "max_unpool2d",
+    "max_unpool3d",
+]
+
+_P = ParamSpec("_P")
+_Result = TypeVar("_Result")
+
+_HALVES = (torch.float16, torch.bfloat16)
+_FLOATS = (torch.float32, torch.float64, *_HALVES)
+_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+
+
+class _NotServedError(Exception):
+    """The call is PyTorch's to answer or to refuse."""
+
+
+def _require(condition: object) -> None:
+    if not condition:
+        raise _NotServedError
+
+
+def _tensor(value: Any, dtypes: tuple[torch.dtype, ...]) -> Tensor:
+    """`value`, if it is a plain CPU tensor with elements of one of these types."""
+    _require(type(value) is Tensor or type(value) is torch.nn.Parameter)
+    tensor: Tensor = value
+    _require(tensor.is_cpu and tensor.layout == torch.strided and not tensor.is_nested)
+    _require(tensor.dtype in dtypes and tensor.numel() > 0)
+    return tensor
+
+
+def _input(
+    value: Any, rank: int, *, widened: bool = False, dtypes: tuple[torch.dtype, ...] = _FLOATS
+) -> Tensor:
+    """The tensor to pool. `widened` says that autocast runs this operator in float32."""
+    if widened and isinstance(value, Tensor) and torch.is_autocast_enabled("cpu"):
+        value = value.float() if value.is_cpu and value.dtype in _HALVES else value
+    x = _tensor(value, dtypes)
+    _require(rank < x.dim() <= rank + 2)
+    return x
+
+
+def _integer(value: Any, lenient: bool = False) -> Any:
+    if lenient and isinstance(value, np.integer):
+        return int(value)
+    _require(isinstance(value, int) and not isinstance(value, bool))
+    return value
+
+
+def _each(value: Any, rank: int, *, lenient: bool = False) -> tuple[int, ...]:
+    """An integer for each axis. `lenient` also takes NumPy's integers, and a list of one."""
+    if not isinstance(value, (tuple, list)):
+        return (_integer(value, lenient),) * rank
+    _require(len(value) == rank or (lenient and len(value) == 1))
+    return tuple([_integer(entry, lenient) for entry in value]) * (rank // len(value))
+
+
+def _flag(value: Any) -> bool:
+    _require(value is True or value is False)
+    return bool(value)
+
+
+def _window(
+    rank: int, kernel_size: Any, stride: Any, *others: Any, lenient: bool = False
+) -> list[tuple[int, ...]]:
+    """The kernel, the stride and the other attributes that have a value for each axis."""
+    if stride is None or (lenient and isinstance(stride, (tuple, list)) and not stride):
+        stride = kernel_size
+    return [_each(value, rank, lenient=lenient) for value in (kernel_size, stride, *others)]
+
+
+def _sizes(x: Tensor, rank: int, output_size: Any) -> tuple[int, ...]:
+    """An adaptive pool's output size, in which None keeps an axis's length."""
+    if rank > 1 and isinstance(output_size, (tuple, list)) and len(output_size) == rank:
+        output_size = [x.shape[a - rank] if n is None else n for a, n in enumerate(output_size)]
+    return _each(output_size, rank)
+
+
+def _max_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
+    dtypes = _FLOATS + _INTEGERS if rank > 1 or return_indices else _FLOATS
+    x = _input(input, rank, widened=rank == 3 and not return_indices, dtypes=dtypes)
+    window = _window(rank, kernel_size, stride, padding, dilation, lenient=True)
+    operator = operators.max_pool_with_indices if return_indices else operators.max_pool
+    return operator(x, *window, _flag(ceil_mode))
+
+
+def _avg_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    x = _input(input, rank, widened=rank == 3)
+    _require(rank < 3 or x.dtype not in _HALVES)
+    return operators.avg_pool(  # type: ignore[no-any-return]
+        x,
+        *_window(rank, kernel_size, stride, padding, lenient=True),
+        _flag(ceil_mode),
+        _flag(count_include_pad),
+        None if divisor_override is None else _integer(divisor_override),
+    )
+
+
+def _avg_pool_without_divisor(
+    rank: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+) -> Tensor:
+    return _avg_pool(rank, input, kernel_size, stride, padding, ceil_mode, count_include_pad)
+
+
+def _lp_pool(
+    rank: int,
+    input: Tensor,
+    norm_type: float,
+    kernel_size: Any,
+    stride: Any = None,
+    ceil_mode: bool = False,
+) -> Tensor:
+    x = _input(input, rank)
+    _require(rank < 3 or x.dtype not in _HALVES)
+    _require(isinstance(norm_type, (int, float)) and norm_type > 0)
+    _require(rank > 1 or not isinstance(kernel_size, (tuple, list)))
+    if norm_type == math.inf:
+        return _max_pool(rank, x.abs(), kernel_size, stride, 0, 1, ceil_mode)  # type: ignore[no-any-return]
+    window = _window(rank, kernel_size, stride)
+    return operators.lp_pool(x, *window, _flag(ceil_mode), float(norm_type))  # type: ignore[no-any-return]
+
+
+def _adaptive_max_pool(
+    rank: int, input: Tensor, output_size: Any, return_indices: bool = False
+) -> Any:
+    x = _input(input, rank, widened=rank == 3)
+    if return_indices:
+        return operators.adaptive_max_pool_with_indices(x, _sizes(x, rank, output_size))
+    return operators.adaptive_max_pool(x, _sizes(x, rank, output_size))
+
+
+def _adaptive_avg_pool(rank: int, input: Tensor, output_size: Any) -> Tensor:
+    x = _input(input, rank, widened=rank == 3)
+    return operators.adaptive_avg_pool(x, _sizes(x, rank, output_size))  # type: ignore[no-any-return]
+
+
+def _fractional_max_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: Any,
+    output_size: Any = None,
+    output_ratio: Any = None,
+    return_indices: bool = False,
+    _random_samples: Tensor | None = None,
+) -> Any:
+    x = _input(input, rank, widened=True)
+    if output_size is None:
+        if rank == 3 and isinstance(output_ratio, float):
+            output_ratio = (output_ratio,) * rank
+        _require(isinstance(output_ratio, (tuple, list)) and len(output_ratio) == rank)
+        output_size = [int(x.shape[a - rank] * ratio) for a, ratio in enumerate(output_ratio)]
+    attributes = _each(kernel_size, rank), _each(output_size, rank)
+    if _random_samples is None:
+        # Drawn as PyTorch draws them, so that one seed gives both the same windows.
+        planes = (x.shape[0] if x.dim() == rank + 2 else 1, x.shape[-rank - 1])
+        _random_samples = torch.rand(*planes, rank, dtype=input.dtype, device=x.device).to(x.dtype)
+    samples = _tensor(_random_samples, (x.dtype,))
+    values, indices = operators.fractional_max_pool(x, samples, *attributes)
+    return (values, indices) if return_indices else values
+
+
+def _max_unpool(
+    rank: int,
+    input: Tensor,
+    indices: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    output_size: Any = None,
+) -> Tensor:
+    x = _input(input, rank, widened=True)
+    _require(_tensor(indices, (torch.int64,)).shape == x.shape)
+    if output_size is not None:
+        _require(isinstance(output_size, (tuple, list)) and len(output_size) in (rank, rank + 2))
+        output_size = _each(output_size[-rank:], rank)
+    window = _window(rank, kernel_size, stride, padding)
+    return operators.max_unpool(x, indices, *window, output_size)  # type: ignore[no-any-return]
+
+
+def _needs_builtin_operators() -> bool:
+    """Exported graphs must run without poolsmith, and transforms need rules that ours lack."""
+    return (
+        torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+        or torch.compiler.is_exporting()
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
+def _script_as(function: Any, builtin: Any) -> None:
+    """Have TorchScript, which cannot call Python, compile `builtin` in place of `function`."""
+    dispatched = torch._jit_internal.boolean_dispatched
+    if builtin in dispatched:
+        dispatched[function] = dispatched[builtin]
+    elif operator := torch.jit._builtins._find_builtin(builtin):
+        torch.jit._builtins._register_builtin(function, operator)
+    else:
+        function.__prepare_scriptable__ = lambda: builtin
+
+
+def _public(name: str, generic: Callable[Concatenate[int, _P], _Result]) -> Callable[_P, _Result]:
+    builtin: Callable[_P, _Result] = getattr(torch.nn.functional, name)
+
+    def function(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
+        if not _needs_builtin_operators():
+            try:
+                # Read from the name: torch.compile would make a captured integer symbolic.
+                return generic(int(name[-2]), *args, **kwargs)
+            except _NotServedError:
+                pass
+        return builtin(*args, **kwargs)
+
+    signature = inspect.signature(generic)
+    parameters = list(signature.parameters.values())[1:]
+    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
+    function.__name__ = function.__qualname__ = name
+    function.__doc__ = f"`torch.nn.functional.{name}`, on poolsmith's kernels."
+    # torch.compile counts recompilations by code object, so each function gets its own.
+    function.__code__ = function.__code__.replace(co_name=name)
+    _script_as(function, builtin)
+    return function
+
+
+max_pool1d = _public("max_pool1d", _max_pool)
+max_pool2d = _public("max_pool2d", _max_pool)
+max_pool3d = _public("max_pool3d", _max_pool)
+avg_pool1d = _public("avg_pool1d", _avg_pool_without_divisor)
+avg_pool2d = _public("avg_pool2d", _avg_pool)
+avg_pool3d = _public("avg_pool3d", _avg_pool)
+lp_pool1d = _public("lp_pool1d", _lp_pool)
+lp_pool2d = _public("lp_pool2d", _lp_pool)
+lp_pool3d = _public("lp_pool3d", _lp_pool)
+adaptive_max_pool1d = _public("adaptive_max_pool1d", _adaptive_max_pool)
+adaptive_max_pool2d = _public("adaptive_max_pool2d", _adaptive_max_pool)
+adaptive_max_pool3d = _public("adaptive_max_pool3d", _adaptive_max_pool)
+adaptive_avg_pool1d = _public("adaptive_avg_pool1d", _adaptive_avg_pool)
+adaptive_avg_pool2d = _public("adaptive_avg_pool2d", _adaptive_avg_pool)
+adaptive_avg_pool3d = _public("adaptive_avg_pool3d", _adaptive_avg_pool)
+fractional_max_pool2d = _public("fractional_max_pool2d", _fractional_max_pool)
+fractional_max_pool3d = _public("fractional_max_pool3d", _fractional_max_pool)
+max_unpool1d = _public("max_unpool1d", _max_unpool)
+max_unpool2d = _public("max_unpool2d", _max_unpool)
+max_unpool3d = _public("max_unpool3d", _max_unpool)

@@ -1,0 +1,147 @@
+"""The pooling modules of `torch.nn`, as subclasses that run on poolsmith's kernels."""
+
+import types
+from typing import TypeVar
+
+from torch import Tensor, nn  # noqa: F401 - TorchScript looks the annotations up here
+
+from poolsmith.torch import functional as F  # noqa: F401 - the shared `forward`s call it
+
+__all__ = [
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AdaptiveAvgPool3d",
+    "AdaptiveMaxPool1d",
+    "AdaptiveMaxPool2d",
+    "AdaptiveMaxPool3d",
+    "AvgPool1d",
+    "AvgPool2d",
+    "AvgPool3d",
+    "FractionalMaxPool2d",
+    "FractionalMaxPool3d",
+    "LPPool1d",
+    "LPPool2d",
+    "LPPool3d",
+    "MaxPool1d",
+    "MaxPool2d",
+    "MaxPool3d",
+    "MaxUnpool1d",
+    "MaxUnpool2d",
+    "MaxUnpool3d",
+]
+
+_Kind = TypeVar("_Kind", bound=type[nn.Module])
+
+
+def _on_our_functional(kind: _Kind) -> _Kind:
+    """Give a class its base's `forward`, with `F` naming our `functional`.
+
+    Each is a single call of `F`, so sharing the code keeps the signatures and the use of the
+    attributes PyTorch's own.
+    """
+    builtin = kind.forward
+    code = builtin.__code__.replace()  # a copy, which torch.compile counts apart
+    forward = types.FunctionType(code, globals(), argdefs=builtin.__defaults__)
+    forward.__annotations__ = builtin.__annotations__
+    kind.forward = forward
+    return kind
+
+
+@_on_our_functional
+class MaxPool1d(nn.MaxPool1d):
+    pass
+
+
+@_on_our_functional
+class MaxPool2d(nn.MaxPool2d):
+    pass
+
+
+@_on_our_functional
+class MaxPool3d(nn.MaxPool3d):
+    pass
+
+
+@_on_our_functional
+class AvgPool1d(nn.AvgPool1d):
+    pass
+
+
+@_on_our_functional
+class AvgPool2d(nn.AvgPool2d):
+    pass
+
+
+@_on_our_functional
+class AvgPool3d(nn.AvgPool3d):
+    pass
+
+
+@_on_our_functional
+class LPPool1d(nn.LPPool1d):
+    pass
+
+
+@_on_our_functional
+class LPPool2d(nn.LPPool2d):
+    pass
+
+
+@_on_our_functional
+class LPPool3d(nn.LPPool3d):
+    pass
+
+
+@_on_our_functional
+class AdaptiveMaxPool1d(nn.AdaptiveMaxPool1d):
+    pass
+
+
+@_on_our_functional
+class AdaptiveMaxPool2d(nn.AdaptiveMaxPool2d):
+    pass
+
+
+@_on_our_functional
+class AdaptiveMaxPool3d(nn.AdaptiveMaxPool3d):
+    pass
+
+
+@_on_our_functional
+class AdaptiveAvgPool1d(nn.AdaptiveAvgPool1d):
+    pass
+
+
+@_on_our_functional
+class AdaptiveAvgPool2d(nn.AdaptiveAvgPool2d):
+    pass
+
+
+@_on_our_functional
+class AdaptiveAvgPool3d(nn.AdaptiveAvgPool3d):
+    pass
+
+
+@_on_our_functional
+class FractionalMaxPool2d(nn.FractionalMaxPool2d):
+    pass
+
+
+@_on_our_functional
+class FractionalMaxPool3d(nn.FractionalMaxPool3d):
+    pass
+
+
+@_on_our_functional
+class MaxUnpool1d(nn.MaxUnpool1d):
+    pass
+
+
+@_on_our_functional
+class MaxUnpool2d(nn.MaxUnpool2d):
+    pass
+
+
+@_on_our_functional
+class MaxUnpool3d(nn.MaxUnpool3d):
+    pass

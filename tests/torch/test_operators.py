@@ -1,0 +1,126 @@
+"""The registered operators: PyTorch's checks of them, and its features on top of them."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad, gradcheck, gradgradcheck
+from torch.testing import assert_close
+
+from poolsmith.torch import functional
+from tests.torch.cases import CASES, IDS, Recorded, arguments, first
+
+F = torch.nn.functional
+every_case = pytest.mark.parametrize(("name", "keywords"), CASES, ids=IDS)
+
+
+@every_case
+def test_first_and_second_derivatives(name, keywords):
+    x, rest = arguments(name, keywords, torch.float64, planes=(1, 2))
+
+    def call(x):
+        return first(getattr(functional, name)(x, **rest))
+
+    assert gradcheck(call, x.requires_grad_(), fast_mode=True)
+    assert gradgradcheck(call, x, fast_mode=True)
+
+
+def test_opcheck_passes_on_every_operator():
+    samples = {}
+    for name, keywords in CASES:
+        if name.endswith("2d"):
+            x, rest = arguments(name, keywords)
+            x = x.contiguous(memory_format=torch.channels_last)
+            with Recorded() as recorded:
+                getattr(functional, name)(x, **rest)
+                first(getattr(functional, name)(x.requires_grad_(), **rest)).sum().backward()
+            samples.update(recorded.calls)
+    registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("poolsmith::")}
+    assert {op.name() for op in samples} == registered
+    for op, (x, *others) in samples.items():
+        report = torch.library.opcheck(op, (x.detach().clone().requires_grad_(), *others))
+        assert set(report.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("name", ["max_pool2d", "adaptive_max_pool2d"])
+def test_indices_are_computed_only_for_a_gradient(name, launched):
+    x = torch.randn(1, 2, 6, 6, requires_grad=True)
+    pool = getattr(functional, name)
+    pool(x.detach(), 2)
+    with torch.no_grad():
+        pool(x, 2)
+    with torch.inference_mode():
+        pool(x, 2)
+    pool(x, 2)
+    assert launched == [1, 1, 1, 2]
+
+
+@pytest.mark.parametrize("name", ["max_pool2d", "avg_pool2d", "adaptive_avg_pool2d"])
+def test_the_input_is_not_kept_for_the_gradient(name):
+    kept = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t.dtype), lambda t: t):
+        getattr(functional, name)(torch.randn(1, 2, 6, 6, requires_grad=True), 2)
+    assert kept == [torch.int64] * (name == "max_pool2d")
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_compiles_to_one_graph_with_our_operators(dynamic, launched):
+    def network(pools, x):
+        y, indices = pools.max_pool2d(x, 2, return_indices=True)
+        y = pools.max_unpool2d(y, indices, 2, output_size=x.shape)
+        y = pools.lp_pool2d(pools.max_pool2d(y + x, 3, 1, 1), 2, 2)
+        y = pools.adaptive_max_pool2d(pools.adaptive_avg_pool2d(y, (None, 4)), 3)
+        return pools.avg_pool2d(y, y.shape[2:], divisor_override=3)
+
+    torch.compiler.reset()
+    compiled = torch.compile(network, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for size in [(12, 15), (17, 21)][: 1 + dynamic]:
+        x = torch.randn(2, 3, *size, requires_grad=True)
+        launched.clear()
+        with torch.compiler.set_stance("default" if size[0] == 12 else "fail_on_recompile"):
+            found, wanted = compiled(functional, x), network(F, x)
+        assert len(launched) == 7
+        assert_close(found, wanted)
+        assert_close(*(torch.autograd.grad(y.sum(), x) for y in (found, wanted)))
+
+
+@every_case
+def test_each_function_compiles(name, keywords, launched):
+    x, rest = arguments(name, keywords)
+    compiled = torch.compile(getattr(functional, name), fullgraph=True, backend="eager")
+    assert_close(compiled(x, **rest), getattr(F, name)(x, **rest))
+    assert launched
+
+
+@every_case
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_autocast_gives_the_same_types(name, keywords, dtype):
+    x, rest = arguments(name, keywords, dtype)
+    with torch.autocast("cpu"):
+        assert_close(getattr(functional, name)(x, **rest), getattr(F, name)(x, **rest))
+
+
+@every_case
+def test_another_device_goes_to_pytorch(name, keywords):
+    x, rest = arguments(name, keywords)
+    rest = {k: v.to("meta") if torch.is_tensor(v) else v for k, v in rest.items()}
+    with Recorded() as recorded:
+        y = first(getattr(functional, name)(x.to("meta"), **rest))
+    assert y.is_meta
+    assert {name.split("::")[0] for name in recorded.names} == {"aten"}
+
+
+def test_function_transforms_and_forward_mode_work():
+    x, tangent = torch.randn(2, 4, 3, 6, 6).unbind()
+
+    def transformed(pools):
+        per_sample = torch.vmap(torch.func.grad(lambda x: pools.avg_pool2d(x, 2).square().sum()))
+        with forward_ad.dual_level():
+            pushed = forward_ad.unpack_dual(pools.max_pool2d(forward_ad.make_dual(x, tangent), 2))
+            return per_sample(x), pushed.tangent
+
+    assert_close(transformed(functional), transformed(F))
+
+
+def test_the_profiler_sees_the_operator():
+    with torch.profiler.profile() as profile:
+        functional.max_pool2d(torch.randn(1, 2, 6, 6), 2)
+    assert "poolsmith::max_pool" in {event.name for event in profile.events()}
