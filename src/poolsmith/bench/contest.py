@@ -1,20 +1,19 @@
 """One layer's contest: values are checked, a heat finds the finalists, and those are raced."""
 
-import math
 import textwrap
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from poolsmith.bench.floor import Floor
 from poolsmith.bench.layers import Layer
-from poolsmith.bench.peers import Forms, Runner, baseline
+from poolsmith.bench.peers import Forms, Handed, Runner, baseline
 from poolsmith.bench.settings import Settings, WrongValuesError
 from poolsmith.bench.timing import Call, race
 from poolsmith.bench.workload import Workload, channels_first, outputs
 
 OURS, _FLOOR = "poolsmith", "floor"
 # Noise cannot plausibly hide the winner this far behind.
-_FINALIST_MARGIN = 2.5
+_FINALIST_MARGIN = 2
 
 
 @dataclass(frozen=True)
@@ -23,7 +22,7 @@ class Entry:
 
     peer: str
     form: str
-    internal: bool = False
+    layout: Handed
 
     def __str__(self) -> str:
         return f"{self.peer} ({self.form})"
@@ -56,11 +55,26 @@ def contest(layer: Layer, rivals: Mapping[str, Forms] | None, settings: Settings
         return {entry: times[str(entry)] * r.charged() for entry, r in runners.items()}
 
     heat = race(calls, replace(settings.effort, rounds=1))
-    finalists = [OURS, _FLOOR, *map(str, _contenders(peer_times(heat)))]
+    finalists = [OURS, _FLOOR, *map(str, _contenders(peer_times(heat), layer))]
     final = race({name: calls[name] for name in finalists}, replace(settings.effort, warm_up=0))
     check_ours(work, ours)  # by now it may be another kernel, specialised on these sizes
     times = {name: min(time, final.get(name, time)) for name, time in heat.items()}
     return Result(layer, times[OURS], times[_FLOOR] / floor.passes, peer_times(times), left_out)
+
+
+def comparisons(layer: Layer) -> dict[str, Sequence[Handed]]:
+    """The layouts that peers may work in, from the hardest comparison to the most literal."""
+    return {
+        "speedup": ("first", "last", "blocked"),
+        "speedup_unblocked": ("first", "last"),
+        "speedup_same_layout": (layer.layout,),
+    }
+
+
+def fastest_in(layouts: Sequence[Handed], times: Mapping[Entry, float]) -> float:
+    """The least time in these layouts, or in any if no peer takes them."""
+    within = [time for entry, time in times.items() if entry.layout in layouts]
+    return min(within or times.values())
 
 
 def check_ours(work: Workload, call: Call) -> None:
@@ -76,7 +90,7 @@ def _admit(
     runners, left_out = {}, {}
     for peer, forms in rivals.items():
         for form in forms(work, threads):
-            entry = Entry(peer, form.name, form.internal)
+            entry = Entry(peer, form.name, form.layout)
             try:
                 runner = form.build()
                 # Peers break an integer average's ties in their own ways.
@@ -90,7 +104,15 @@ def _admit(
     return runners, left_out
 
 
-def _contenders(times: Mapping[Entry, float]) -> list[Entry]:
-    """Those that might be the fastest, with or without the internal forms."""
-    bar = min((time for entry, time in times.items() if not entry.internal), default=math.inf)
-    return [entry for entry, time in times.items() if time <= _FINALIST_MARGIN * bar]
+def _contenders(times: Mapping[Entry, float], layer: Layer) -> list[Entry]:
+    """Those that might be the fastest in any of the comparisons."""
+    bars = [
+        (layouts, _FINALIST_MARGIN * fastest_in(layouts, times))
+        for layouts in comparisons(layer).values()
+        if times
+    ]
+    return [
+        entry
+        for entry, time in times.items()
+        if any(entry.layout in layouts and time <= bar for layouts, bar in bars)
+    ]

@@ -5,29 +5,45 @@ import itertools
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
-from typing import Any
+from typing import NamedTuple
 
-import llvmlite.binding as llvm
 import numpy as np
 from llvmlite import ir
 
 from poolsmith.bench.timing import Call, repeat, wait_until_idle
 from poolsmith.bench.workload import aligned
+from poolsmith.kernels.arrays import LINE
+from poolsmith.kernels.codegen.code import Code, State
+from poolsmith.kernels.codegen.machine import Loaded, host
+from poolsmith.kernels.codegen.vector import I64, Int, Value, larger
 
-_LINE = 64
 _LINES_A_BLOCK = 4
-_BLOCK = _LINE * _LINES_A_BLOCK
+_BLOCK = LINE * _LINES_A_BLOCK
 # A call repeats its pass until it has moved this much, so that starting it does not count.
 _BYTES_A_CALL = 4 << 20
 _BYTES_A_WAKING = 128 << 20
-_TRIALS, _TRIAL = 3, 0.004
+_TRIALS, _TRIAL = 2, 0.003
+_PREFETCH_BYTES = 1024
+
+
+class Way(NamedTuple):
+    """One way of streaming."""
+
+    spread: bool
+    """Read from several places at once, which keeps more requests to main memory in flight."""
+    prefetch: bool
+    bypass: bool
+    """Store past the caches, so that the lines are not read first."""
+
+
+WAYS = [Way(*flags) for flags in itertools.product((False, True), repeat=3)]
 
 
 class Floor:
     """Each thread streams its own share. There is no arithmetic, allocation or barrier.
 
-    Which way of streaming is fastest depends on the cache that the arrays fit, so `ways` has
-    them all. Each call makes `passes` passes.
+    Which way of streaming is fastest depends on the cache that the arrays fit, so all are
+    tried. Each call makes `passes` passes.
     """
 
     def __init__(self, read: int, written: int, threads: int) -> None:
@@ -42,99 +58,63 @@ class Floor:
         ]
         self._helpers = ThreadPoolExecutor(max(1, threads - 1))
 
-    @property
-    def ways(self) -> dict[str, Call]:
-        return {
-            f"{streams} read streams, {'streaming' if bypass else 'cached'} stores": partial(
-                self._run, _stream(streams, bypass)
-            )
-            for streams, bypass in itertools.product((1, _LINES_A_BLOCK), (False, True))
-        }
-
-    def fastest(self) -> Call:
-        wait_until_idle()
-        trials = [
-            # The first call of a trial only undoes what the way before it did to the caches.
-            (min(repeat(call, 0) + repeat(call, _TRIAL)), name)
-            for name, call in [*self.ways.items()] * _TRIALS
-        ]
-        return self.ways[min(trials)[1]]
-
-    def _run(self, stream: Callable[..., int]) -> int:
+    def run(self, way: Way) -> int:
         """The sum of all 64-bit words read, modulo 2**64, as evidence of the reading."""
+        stream = _compiled(way)[0]
         others = [self._helpers.submit(stream, *share) for share in self._shares[1:]]
         return (stream(*self._shares[0]) + sum(other.result() for other in others)) % 2**64
 
+    def fastest(self) -> Call:
+        def trial(way: Way) -> float:
+            self.run(way)  # undoes what the way before it did to the caches
+            return min(repeat(partial(self.run, way), _TRIAL))
+
+        wait_until_idle()
+        return partial(self.run, min(WAYS * _TRIALS, key=trial))
+
 
 @cache
-def _stream(streams: int, bypass: bool) -> Callable[..., int]:
-    i64, i8, ptr = ir.IntType(64), ir.IntType(8), ir.PointerType()
-    line = ir.VectorType(i64, 8)
+def _compiled(way: Way) -> tuple[Callable[..., int], Loaded]:
     module = ir.Module()
-    function = ir.Function(module, ir.FunctionType(i64, [ptr, ptr, i64, i64, i64]), "stream")
-    source, target, reads, writes, passes = function.args
-    b = ir.IRBuilder(function.append_basic_block())
+    _emit(Code(module, host(), "stream", 5, returns=True), way)
+    loaded = Loaded(module, host())
+    return loaded.function("stream", *[ctypes.c_int64] * 5), loaded
 
-    def variable(value: Any) -> Any:
-        with b.goto_entry_block():
-            slot = b.alloca(value.type)
-        b.store(value, slot)
-        return slot
 
-    def loop(count: Any, body: Callable[[], None]) -> None:
-        counter, top, end = variable(i64(0)), b.append_basic_block(), b.append_basic_block()
-        b.branch(top)
-        b.position_at_end(top)
-        body()
-        b.store(b.add(b.load(counter), i64(1)), counter)
-        b.cbranch(b.icmp_signed("<", b.load(counter), count), top, end)
-        b.position_at_end(end)
+def _emit(code: Code, way: Way) -> None:
+    """Reads and writes of blocks are interleaved evenly, as a line is drawn on a grid."""
+    source, target, reads, writes, passes = code.arguments
+    steps, zero = larger(reads, writes), code.value(0)
+    apart, advance = (reads * LINE, LINE) if way.spread else (LINE, _BLOCK)
+    lanes = LINE // I64.size
 
-    totals = [variable(line(None)) for _ in range(_LINES_A_BLOCK)]
-    steps = b.select(b.icmp_signed(">", reads, writes), reads, writes)
+    def read(place: Value, *totals: Value) -> State:
+        lines = [place + apart * line for line in range(_LINES_A_BLOCK)]
+        for line in lines if way.prefetch else ():
+            code.prefetch(line + _PREFETCH_BYTES)
+        loads = [code.load(line, I64, lanes) for line in lines]
+        return place + advance, *(total + load for total, load in zip(totals, loads, strict=True))
 
-    def one_pass() -> None:
-        state = [(variable(i64(0)), variable(i64(0))) for _ in range(2)]
+    def write(place: Value) -> State:
+        for line in range(_LINES_A_BLOCK):
+            # Not zeros, which some processors store faster than real results.
+            pattern, pointer = code.value(-1, I64, lanes), code.pointer(place + line * LINE)
+            store = code.builder.store(pattern.node, pointer, align=LINE)
+            if way.bypass:
+                store.set_metadata("nontemporal", store.module.add_metadata([ir.IntType(32)(1)]))
+        return (place + _BLOCK,)
 
-        def step() -> None:
-            for (credit, done), count in zip(state, (reads, writes), strict=True):
-                b.store(b.add(b.load(credit), count), credit)
-                with b.if_then(b.icmp_signed(">=", b.load(credit), steps)):
-                    b.store(b.sub(b.load(credit), steps), credit)
-                    block = b.load(done)
-                    b.store(b.add(block, i64(1)), done)
-                    for j, total in enumerate(totals):
-                        index = b.add(b.mul(block, i64(_LINES_A_BLOCK)), i64(j))
-                        if count is reads:
-                            if streams > 1:
-                                index = b.add(block, b.mul(reads, i64(j)))
-                            at = b.gep(source, [b.mul(index, i64(_LINE))], source_etype=i8)
-                            b.store(b.add(b.load(total), b.load(at, align=64, typ=line)), total)
-                        else:
-                            at = b.gep(target, [b.mul(index, i64(_LINE))], source_etype=i8)
-                            store = b.store(line([-2] * 8), at, align=64)
-                            if bypass:
-                                hint = module.add_metadata([ir.IntType(32)(1)])
-                                store.set_metadata("nontemporal", hint)
+    def when_due(move: Callable[..., State], count: Value, owed: Value, *state: Value) -> State:
+        owed += count
+        return code.branch(
+            owed >= steps, lambda: (owed - steps, *move(*state)), lambda: (owed, *state)
+        )
 
-        loop(steps, step)
+    def step(_: Int, state: State) -> State:
+        return *when_due(write, writes, *state[:2]), *when_due(read, reads, *state[2:])
 
-    loop(passes, one_pass)
-    result = i64(0)
-    for total in totals:
-        for lane in range(8):
-            result = b.add(result, b.extract_element(b.load(total), i64(lane)))
-    b.ret(result)
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    machine = llvm.Target.from_default_triple().create_target_machine(
-        llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten(), jit=True
-    )
-    parsed = llvm.parse_assembly(str(module))
-    passes_ = llvm.create_new_module_pass_manager()
-    passes_.add_sroa_pass()
-    passes_.run(parsed, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
-    engine = llvm.create_mcjit_compiler(parsed, machine)
-    native = ctypes.CFUNCTYPE(*[ctypes.c_uint64] * 6)(engine.get_function_address("stream"))
-    native.engine = engine  # type: ignore[attr-defined]
-    return native
+    def one_pass(_: Int, totals: State) -> State:
+        return code.fold(0, steps, (zero, target, zero, source, *totals), step)[4:]
+
+    totals = code.fold(0, passes, (zero.spread(lanes),) * _LINES_A_BLOCK, one_pass)
+    code.finish(sum((total.pick([lane]) for total in totals for lane in range(lanes)), zero))

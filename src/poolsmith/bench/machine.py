@@ -7,9 +7,8 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-import llvmlite.binding as llvm
-
 import poolsmith
+from poolsmith.kernels.codegen.machine import host
 
 _PACKAGES = (
     "numpy",
@@ -21,15 +20,14 @@ _PACKAGES = (
     "dask",
     "scikit-image",
 )
-_VECTOR_FEATURES = ("avx512f", "avx2", "sse2", "sve", "neon", "v")
 
 
 def hardware() -> dict[str, Any]:
-    features = llvm.get_host_cpu_features()
+    machine = host()
     return {
         "cpu": _cpu_name(),
-        "microarchitecture": llvm.get_host_cpu_name(),
-        "vectors": next((name for name in _VECTOR_FEATURES if features.get(name)), None),
+        "microarchitecture": machine.cpu,
+        "vector_bits": machine.vector_bits,
         "cores": usable_cores(),
         "system": f"{platform.system()} {platform.machine()}",
     }

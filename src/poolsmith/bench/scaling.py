@@ -49,7 +49,7 @@ def _first_call(settings: Settings) -> Table:
     rows = []
     for layer in settings.track(_sample()):
         rows.append({"name": layer.name, **_cold(["poolsmith"], [layer], settings)["poolsmith"]})
-    columns = _NAME, Column("import", "import", "seconds"), Column("calls", "first call", "seconds")
+    columns = _NAME, Column("calls", "first call", "seconds"), Column("import", "import", "seconds")
     slowest = {Column("slowest", "Slowest first call", "seconds"): max(r["calls"] for r in rows)}
     title = "The first call in a fresh process, compile included"
     return Table("first-call", title, columns, rows, slowest)

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from poolsmith.bench import peers
-from poolsmith.bench.contest import Result, contest
+from poolsmith.bench.contest import Result, comparisons, contest, fastest_in
 from poolsmith.bench.layers import Layer, read_layers
 from poolsmith.bench.peers import baseline
 from poolsmith.bench.settings import Settings
@@ -18,11 +18,12 @@ _GROUPS: dict[str, Callable[[Layer], bool]] = {
     "plain float32 max, average": lambda layer: layer.is_plain,
 }
 _SPEEDUP = Column("speedup", "speed-up", "ratio")
-_AS_CALLED = Column("speedup_as_called", "as called", "ratio")
+_UNBLOCKED = Column("speedup_unblocked", "unblocked", "ratio", detail=True)
+_SAME_LAYOUT = Column("speedup_same_layout", "same layout", "ratio")
 _OVER_FLOOR = Column("over_floor", "÷ floor", "ratio")
 _MARKS = (
-    Column("floor_speedup", "the memory floor: read once, write once", "ratio"),
-    Column(_AS_CALLED.key, "over the peers as called, without their internal layouts", "ratio"),
+    Column("floor_speedup", "where the bar would end at memory speed", "ratio"),
+    Column(_SAME_LAYOUT.key, "against peers given poolsmith's layout, not their best", "ratio"),
 )
 
 
@@ -51,13 +52,13 @@ def standings(name: str, title: str, results: Sequence[Result], absent: Sequence
         *names,
         *(Column(p, p, "seconds", True) for p in (*peers.NAMES, baseline.NAME) if p in entered),
         _SPEEDUP,
-        _AS_CALLED,
+        _SAME_LAYOUT,
         Column("floor", "floor", "seconds"),
         _OVER_FLOOR,
     ]
     notes = [
-        "Each peer's input is already in the layout that it likes best. 'As called' leaves out "
-        "the blocked layouts that ONNX Runtime and OpenVINO reach only inside a network.",
+        "Each peer works in the layout that suits it best, and no conversion is timed. "
+        "'Same layout' is the speed-up over the peers that are given poolsmith's.",
         *(f"{r.layer}: {entry} {why}" for r in results for entry, why in r.left_out.items()),
     ]
     if baseline.NAME in entered:
@@ -72,7 +73,6 @@ def standings(name: str, title: str, results: Sequence[Result], absent: Sequence
 def row_of(result: Result) -> dict[str, Any]:
     ranked = sorted(result.peers.items(), key=lambda item: item[1])
     winner, fastest = ranked[0]
-    as_called = next((time for entry, time in ranked if not entry.internal), fastest)
     return {
         **asdict(result.layer),
         "poolsmith": result.ours,
@@ -80,8 +80,10 @@ def row_of(result: Result) -> dict[str, Any]:
         "fastest": fastest,
         "fastest_peer": winner.peer,
         "fastest_form": winner.form,
-        "speedup": fastest / result.ours,
-        "speedup_as_called": as_called / result.ours,
+        **{
+            key: fastest_in(layouts, result.peers) / result.ours
+            for key, layouts in comparisons(result.layer).items()
+        },
         "floor": result.floor,
         "over_floor": result.ours / result.floor,
         "floor_speedup": fastest / result.floor,
@@ -91,7 +93,8 @@ def row_of(result: Result) -> dict[str, Any]:
 
 
 def means(results: Sequence[Result]) -> Table:
-    ratios = _SPEEDUP, _AS_CALLED, _OVER_FLOOR, Column("floor_speedup", "peers ÷ floor", "ratio")
+    room = Column("floor_speedup", "peers ÷ floor", "ratio", detail=True)
+    ratios = _SPEEDUP, _UNBLOCKED, _SAME_LAYOUT, _OVER_FLOOR, room
     rows = []
     for group, belongs in _GROUPS.items():
         if members := [row_of(result) for result in results if belongs(result.layer)]:
@@ -100,11 +103,12 @@ def means(results: Sequence[Result]) -> Table:
     summary = {}
     for column, heading, extreme in (
         (_SPEEDUP, "Least speed-up", min),
-        (_AS_CALLED, "Least speed-up as called", min),
+        (_SAME_LAYOUT, "Least speed-up in the same layout", min),
         (_OVER_FLOOR, "Furthest from the floor", max),
     ):
         value, name = extreme((row[column.key], row["name"]) for row in map(row_of, results))
         summary[Column(f"worst_{column.key}", f"{heading} ({name})", "ratio")] = value
     count = Column("layers", "layers", "number")
     columns = Column("name", "group"), count, *ratios
-    return Table("means", "Geometric means", columns, rows, summary, marks=_MARKS, captions=[count])
+    note = "'Unblocked' leaves out the blocked layouts that peers reach only inside a network."
+    return Table("means", "Geometric means", columns, rows, summary, [note], _MARKS, [count])

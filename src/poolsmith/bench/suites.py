@@ -42,8 +42,8 @@ class Outcome:
         """The hardware and the thread count, in one line."""
         cpu, threads = self.hardware, f"{self.threads} thread{'s' * (self.threads > 1)}"
         return (
-            f"{threads} on {cpu['cpu']} ({cpu['microarchitecture']}, {cpu['vectors']}, "
-            f"{cpu['cores']} cores), {cpu['system']}"
+            f"{threads} on {cpu['cpu']} ({cpu['microarchitecture']}, {cpu['cores']} cores, "
+            f"{cpu['vector_bits']}-bit vectors), {cpu['system']}"
         )
 
     @property

@@ -11,6 +11,7 @@ from poolsmith.bench import suites
 from poolsmith.bench.settings import Settings
 from poolsmith.bench.timing import Effort
 from poolsmith.core.atomic import check_writable
+from poolsmith.core.errors import PoolingError
 from poolsmith.report.bars import check_chart_path, save_chart
 from poolsmith.report.results import show
 
@@ -27,12 +28,15 @@ def command(
     plot: Annotated[Path | None, typer.Option(help="Save a chart: .png, .svg or .pdf.")] = None,
 ) -> None:
     """Time poolsmith beside every installed peer and the memory floor."""
-    for path in filter(None, (json, plot)):
-        check_writable(path)
+    paths = [check_writable(path) for path in (json, plot) if path]
+    if len(set(paths)) < len(paths):
+        raise PoolingError(f"--json and --plot both name {json}: each needs a file of its own")
     if plot:
         check_chart_path(plot)
     errors = Console(stderr=True)
-    with Progress(console=errors, auto_refresh=False, transient=errors.is_terminal) as progress:
+    with Progress(
+        console=errors, auto_refresh=False, transient=True, disable=not errors.is_terminal
+    ) as progress:
         outcome = suites.run(suite, Settings(threads, only or (), Effort(rounds), progress))
     console, footer = Console(), (outcome.setting, outcome.software)
     for table in outcome.tables:

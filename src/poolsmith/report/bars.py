@@ -1,68 +1,68 @@
 """Measured tables as a chart: a panel for each table and a bar for each row."""
 
 import math
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from poolsmith.core.atomic import replacing
-from poolsmith.core.errors import PoolingError, import_extra
+from poolsmith.core.errors import PoolingError
+from poolsmith.report.figures import drawing
 from poolsmith.report.results import Column, Table, formatted
 
-_FORMATS = (".png", ".svg", ".pdf")
 _INK, _FAINT, _RULE, _BAND = "#1f2937", "#6b7280", "#e5e7eb", "#f6f7f9"
-_ABOVE, _BELOW = "#2563eb", "#dc2626"
+_BAR, _SLOWER = "#2563eb", "#dc2626"
 _MARKERS = (
     {"marker": "|", "s": 110, "linewidths": 2.2, "color": "#f59e0b"},
     {"marker": "o", "s": 20, "linewidths": 1.1, "facecolors": "white", "edgecolors": "#1e3a8a"},
 )
 # In inches.
-_WIDTH, _NAMES, _CAPTION, _ROW, _HEAD, _FOOT, _LINE = 10.5, 2.3, 0.72, 0.235, 0.55, 0.4, 0.17
+_WIDTH, _NAMES, _CAPTION, _ROW, _HEAD, _FOOT, _LINE = 10.5, 2.3, 0.72, 0.235, 0.6, 0.4, 0.17
 
 
 def check_chart_path(path: Path) -> None:
-    """Refuse now what would fail after minutes of measuring."""
-    if path.suffix.lower() not in _FORMATS:
-        raise PoolingError(f"cannot draw {path}: its name must end in {', '.join(_FORMATS)}")
-    import_extra("matplotlib", "plot")
+    """Save an empty chart elsewhere, to refuse now what would fail after minutes of measuring."""
+    with tempfile.TemporaryDirectory() as folder, drawing(Path(folder, path.name), (1, 1)):
+        pass
 
 
 def save_chart(tables: Sequence[Table], footer: Sequence[str], path: Path) -> None:
-    check_chart_path(path)
     drawn = [(table, bar) for table in tables if (bar := _bar_column(table))]
     if not drawn:
         raise PoolingError(f"cannot draw {path}: nothing was measured")
-    marks = {mark.heading: i for table, _ in drawn[:1] for i, mark in enumerate(table.marks)}
-    bottom = _LINE * (len(footer) + 1 + 1.5 * bool(marks))
+    lines = len(footer) + 1
+    bottom = _LINE * (lines + 1.5 * any(table.marks for table, _ in drawn))
     height = sum(_HEAD + _ROW * len(table.rows) + _FOOT for table, _ in drawn) + bottom
-    figure = import_extra("matplotlib.figure", "plot").Figure(figsize=(_WIDTH, height), dpi=150)
+    with drawing(path, (_WIDTH, height)) as figure:
+        figure.set_layout_engine("none")
+        _stack_panels(figure, drawn, height)
+        marks = {mark.get_label(): mark for axes in figure.axes for mark in axes.collections}
+        corner = 0.01, _LINE * lines / height
+        style: dict[str, Any] = {"ncols": 3, "frameon": False, "fontsize": 8.5}
+        if marks:
+            figure.legend(handles=marks.values(), loc=corner, **style)
+        figure.text(0.02, _LINE / 2 / height, "\n".join(footer), size=7, color=_FAINT, va="bottom")
+
+
+def _stack_panels(figure: Any, drawn: Sequence[tuple[Table, Column]], height: float) -> None:
     right = _CAPTION * (max(len(_captions(table)) for table, _ in drawn) + 2)
     ratios = [table for table, bar in drawn if bar.unit == "ratio"]
     top = height
     for table, bar in drawn:
-        figure.text(0.02, (top - 0.33) / height, table.title, size=12, weight="bold", color=_INK)
+        figure.text(0.02, (top - 0.3) / height, table.title, size=12, weight="bold", color=_INK)
         tall = _ROW * len(table.rows)
         top -= _HEAD + tall
         box = _NAMES / _WIDTH, top / height, 1 - (_NAMES + right) / _WIDTH, tall / height
-        axes = figure.add_axes(box)
-        _panel(axes, table, bar, _ratio_range(ratios) if bar.unit == "ratio" else None)
+        limits = _ratio_range(ratios) if bar.unit == "ratio" else None
+        _panel(figure.add_axes(box), table, bar, limits)
         top -= _FOOT
-    legend = {
-        h: s for a in figure.axes for s, h in zip(*a.get_legend_handles_labels(), strict=True)
-    }
-    place = {"loc": "lower left", "bbox_to_anchor": (0.01, _LINE * (len(footer) + 1) / height)}
-    if legend:
-        figure.legend(legend.values(), legend, ncols=3, frameon=False, fontsize=8.5, **place)
-    figure.text(0.02, _LINE / 2 / height, "\n".join(footer), size=7.5, color=_FAINT, va="bottom")
-    with replacing(path) as partial:
-        figure.savefig(partial, facecolor="white")
 
 
 def _bar_column(table: Table) -> Column | None:
-    """The first ratio that every row has, or failing that the last time."""
+    """The first ratio that every row has, or failing that the first time."""
     whole = [c for c in table.columns if table.rows and all(c.key in row for row in table.rows)]
     ratios, times = ([c for c in whole if c.unit == unit] for unit in ("ratio", "seconds"))
-    return next(iter(ratios + times[::-1]), None)
+    return next(iter(ratios + times), None)
 
 
 def _captions(table: Table) -> Sequence[Column]:
@@ -86,7 +86,7 @@ def _panel(axes: Any, table: Table, bar: Column, limits: tuple[float, float] | N
     rows, name = range(len(table.rows)), table.columns[0]
     values = [row[bar.key] for row in table.rows]
     base = 1 if limits else 0
-    colours = [_ABOVE if value >= base else _BELOW for value in values]
+    colours = [_SLOWER if bar.key == "speedup" and value < 1 else _BAR for value in values]
     axes.barh(rows, [value - base for value in values], 0.62, base, color=colours, zorder=3)
     for mark, style in zip(table.marks, _MARKERS, strict=False):
         axes.scatter([r[mark.key] for r in table.rows], rows, label=mark.heading, zorder=4, **style)
@@ -120,7 +120,7 @@ def _print_figures(axes: Any, table: Table, columns: Sequence[Column]) -> None:
             "xytext": (72 * inches, 0),
             "textcoords": "offset points",
             "ha": "left" if is_text else "right",
-            "va": "center",
+            "va": "center_baseline",
             "annotation_clip": False,
         }
         axes.annotate(column.heading, (1, -1), size=8, color=_FAINT, **style)

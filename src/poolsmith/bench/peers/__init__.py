@@ -6,8 +6,9 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Literal, NamedTuple, TypeAlias
 
+from poolsmith.bench.layers import Layout
 from poolsmith.bench.timing import Call
 from poolsmith.bench.workload import Workload
 from poolsmith.core.dtypes import Array
@@ -20,6 +21,9 @@ _PEERS = {
     "LiteRT": ("litert", ("ai_edge_litert",)),
 }
 NAMES = tuple(_PEERS)
+
+Handed: TypeAlias = Layout | Literal["blocked"]
+"""The layout that a peer works in. A blocked one arises only inside the peer's own networks."""
 
 
 class Runner(NamedTuple):
@@ -36,9 +40,8 @@ class Form:
     """One way in which a peer can run a layer."""
 
     name: str
+    layout: Handed
     build: Callable[[], Runner]
-    internal: bool = False
-    """Whether it works in a layout of the peer's own, which arises only within its networks."""
 
 
 Forms: TypeAlias = Callable[[Workload, int], Iterator[Form]]

@@ -24,7 +24,7 @@ def forms(work: Workload, threads: int) -> Iterator[Form]:
         call = functools.partial(_FUNCTIONS[layer.op], layer, *inputs)
         return Runner(call, lambda: outputs(call()))
 
-    yield Form(layer.axes(layer.layout), build)
+    yield Form(layer.axes(layer.layout), layer.layout, build)
 
 
 def _padded(layer: Layer, x: Array, fill: float) -> Array:

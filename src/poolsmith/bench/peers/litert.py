@@ -31,9 +31,9 @@ def forms(work: Workload, threads: int) -> Iterator[Form]:
     if layer.op not in _OPERATORS or layer.rank > 2:
         return
     if layer.op == "max" or _pads_natively(work):
-        yield Form(layer.axes("last"), partial(_runner, work, threads, False))
+        yield Form(layer.axes("last"), "last", partial(_runner, work, threads, False))
     if layer.op == "global_avg":
-        yield Form(f"{layer.axes('last')}, MEAN", partial(_runner, work, threads, True))
+        yield Form(f"{layer.axes('last')}, MEAN", "last", partial(_runner, work, threads, True))
 
 
 def _pads_natively(work: Workload) -> bool:

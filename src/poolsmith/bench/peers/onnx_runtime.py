@@ -32,15 +32,15 @@ def forms(work: Workload, threads: int) -> Iterator[Form]:
         return
     first, last = layer.axes("first"), layer.axes("last")
     if layer.dtype in ("int8", "uint8"):
-        yield Form(first, partial(_quantised, work, threads, "first"))
-        yield Form(last, partial(_quantised, work, threads, "last"))
+        yield Form(first, "first", partial(_quantised, work, threads, "first"))
+        yield Form(last, "last", partial(_quantised, work, threads, "last"))
         return
-    yield Form(first, partial(_standard, work, threads, True))
+    yield Form(first, "first", partial(_standard, work, threads, True))
     if layer.op in ("max", "avg", "global_avg") and layer.dtype == "float32" and layer.rank == 2:
         # The optimiser wraps these pools in two conversions, which it drops between convolutions.
-        yield Form(f"{first}, optimiser off", partial(_standard, work, threads, False))
+        yield Form(f"{first}, optimiser off", "first", partial(_standard, work, threads, False))
         if layer.c % 4 == 0:
-            yield Form("NCHWc", partial(_blocked, work, threads), internal=True)
+            yield Form("NCHWc", "blocked", partial(_blocked, work, threads))
 
 
 def _standard(work: Workload, threads: int, optimise: bool) -> Runner:

@@ -21,9 +21,9 @@ def forms(work: Workload, threads: int) -> Iterator[Form]:
     if not (layer.is_forward or layer.op == "argmax"):
         return
     for layout in ("first", "last"):
-        yield Form(layer.axes(layout), partial(_runner, work, threads, layout))
+        yield Form(layer.axes(layout), layout, partial(_runner, work, threads, layout))
     if layer.op in ("max", "avg", "l2"):
-        yield Form("less its reorders", partial(_runner, work, threads, "first", True), True)
+        yield Form("less its reorders", "blocked", partial(_runner, work, threads, "first", True))
 
 
 def _runner(work: Workload, threads: int, layout: Layout, profiled: bool = False) -> Runner:

@@ -20,7 +20,7 @@ def forms(work: Workload, threads: int) -> Iterator[Form]:
     quantised = layer.dtype in ("int8", "uint8")
     for layout in ("first", "last"):
         name = layer.axes(layout) + ", quantised" * quantised
-        yield Form(name, partial(_runner, work, layout, quantised))
+        yield Form(name, layout, partial(_runner, work, layout, quantised))
 
 
 def _runner(work: Workload, layout: Layout, quantised: bool) -> Runner:
