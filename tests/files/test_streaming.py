@@ -48,7 +48,7 @@ def load(name):
     "operator", ["avg_pool(3, 2, 2", "adaptive_max_pool([9, 2, 11]", "global_avg_pool("]
 )
 def test_streamed_equals_in_memory(run, operator, source, output):
-    save(source, np.asfortranarray(X) if source == "fortran.npy" else X)
+    save(source, X.astype(">i2", order="F") if source == "fortran.npy" else X)
     printed = run(f"{operator})", f"{source} {VOLUME} -o {output}")
     assert "100%" in printed.err
     wanted = ps.parse(f"{operator}{'' if operator[-1] == '(' else ','} layout='DHW')")(X)
@@ -165,7 +165,7 @@ def test_a_write_that_fails_midway_leaves_the_old_output(run, output):
 
 
 def test_a_result_larger_than_the_disk_is_refused_at_once(run):
-    save("x.npy")
+    save("x.npy", X[:4, :4, :4])
     message = run.refused("adaptive_max_pool(1000000)", f"x.npy {VOLUME} -o y.npy")
     assert "no space" in message
 

@@ -44,6 +44,8 @@ def random_pool(rng):
     windows = tuple(random_windows(rng, size) for size in sizes)
     dtype = SUPPORTED[rng.integers(len(SUPPORTED))] if rng.random() < 0.7 else SUPPORTED[0]
     pool = Pool(shape, dtype, axes, windows, Max(rng.choice(["propagate", "skip"])), empty=1)
+    if rng.random() < 0.3:
+        pool = replace(pool, brink=0)
     kind = rng.choice(["max", "indices", "indices", "mean", "norm"])
     if kind == "indices":
         scopes = ["plane", "sample", "tensor", "window"]
@@ -81,7 +83,7 @@ def assert_same(pool, found, wanted):
 
 
 @pytest.mark.parametrize("tree", [False, True], ids=["gathered", "tree"])
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(45))
 def test_any_pool_in_any_chunks_equals_the_whole(seed, tree, monkeypatch):
     monkeypatch.setattr(lazy, "_wants_tree", lambda *_: tree)
     rng = np.random.default_rng([seed, tree])

@@ -8,6 +8,7 @@ from dask.core import get_deps
 
 import poolsmith as ps
 from poolsmith import kernels
+from poolsmith.kernels.threads import choice
 
 
 def dependencies(array):
@@ -72,7 +73,7 @@ def test_tasks_run_the_kernels_on_one_thread(monkeypatch):
     threads, run = set(), kernels.run
 
     def watched(*args):
-        threads.add(kernels.get_num_threads())
+        threads.add(choice.count)
         return run(*args)
 
     monkeypatch.setattr(kernels, "run", watched)

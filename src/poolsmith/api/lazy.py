@@ -96,12 +96,14 @@ def call(describe: Callable[..., Operation], x: Any, options: Sequence[Any], out
     operation = describe([Spec(x.shape, element_type(x.dtype))], *options)
     if not isinstance(operation, Pool):
         raise intake.not_lazy("x")
-    results = pooled(operation, Chunked(x.chunks, x.name, x))
-    return results if len(results) > 1 else results[0]
+    values, *indices = pooled(operation, Chunked(x.chunks, x.name, x))
+    if not x.dtype.isnative:
+        values = values.astype(x.dtype)
+    return (values, *indices) if indices else values
 
 
 def pooled(pool: Pool, source: Chunked) -> tuple[Any, ...]:
-    """The pool's outputs, as Dask arrays."""
+    """The pool's outputs, as Dask arrays in this machine's byte order."""
     if 0 in pool.output_shape:
         return tuple(da.empty(shape, dtype=dtype, chunks=-1) for shape, dtype in pool.outputs)
     token = tokenize(source.name, source.chunks, repr(pool))

@@ -10,7 +10,7 @@ import numpy as np
 from poolsmith import kernels
 from poolsmith.api import intake
 from poolsmith.core.dtypes import Array, finite_range, is_float
-from poolsmith.core.finish import along, fill_empty, finish
+from poolsmith.core.finish import along, fill_blanks, finish
 from poolsmith.core.operations import Operation, Totals
 from poolsmith.core.pool import Max, Numbering, Pool, Spec
 from poolsmith.core.quant import Rounding
@@ -66,7 +66,7 @@ def accumulate(pool: Pool, outputs: Box, cells: Box, piece: Array) -> Partial:
     partial = _run(tile, piece)
     lowest = -np.inf if is_float(pool.dtype) else finite_range(pool.dtype)[0]
     for array, never_wins in zip(partial, (lowest, _NOWHERE), strict=False):
-        fill_empty(tile, array, never_wins)
+        fill_blanks(tile, array, never_wins)
     return partial
 
 
@@ -90,7 +90,7 @@ def finish_block(pool: Pool, outputs: Box, *partials: Partial) -> Any:
 
 def _run(operation: Operation, x: Array) -> tuple[Array, ...]:
     with kernels.threading_as(1):
-        return kernels.run(operation, x)
+        return kernels.run(operation, x.astype(operation.inputs[0].dtype, copy=False))
 
 
 def _block(results: tuple[Array, ...]) -> Any:
@@ -118,5 +118,5 @@ def _numbered(pool: Pool, outputs: Box, places: Array) -> Array:
         coordinates[axis] = cell
     weights, offset = pool.index_weights()
     indices = np.asarray(offset + sum(w * c for w, c in zip(weights, coordinates, strict=True)))
-    fill_empty(pool.tile(outputs), indices, 0)
+    fill_blanks(pool.tile(outputs), indices, 0)
     return indices.astype(pool.numbering.dtype)

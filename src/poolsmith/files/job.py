@@ -147,7 +147,8 @@ def _in_memory(job: Job, fit: Fit, sources: Sequence[Stored]) -> list[Any]:
         rearranged(a, fit.stored, fit.taken) if a.ndim == arrays[0].ndim else a for a in arrays
     ]
     results = fit.operator(*arrays, **job.options)
-    return list(results) if isinstance(results, tuple) else [results]
+    results = results if isinstance(results, tuple) else (results,)
+    return [result.astype(element_type(result.dtype), copy=False) for result in results]
 
 
 def _writing(
