@@ -24,19 +24,21 @@ def divisors(pool: Pool, dtype: type = float) -> Array:
     return np.asarray(math.prod(tables))
 
 
-def fill_empty(pool: Pool, result: Array, value: float | None) -> None:
-    """Write `value` over the outputs whose windows hold no cell."""
-    if pool.empty is not None:
-        for axis, windows in zip(pool.axes, pool.windows, strict=True):
-            for run in windows.empty():
-                result.swapaxes(0, axis)[run.start : run.stop] = value
-
-
-def fill_brink(pool: Pool, result: Array) -> None:
+def blanks(pool: Pool) -> list[tuple[int, range, float]]:
+    """The results that come from no cell: an axis, a run of outputs along it, and their value."""
+    if pool.empty is None:
+        return []
+    pairs = list(zip(pool.axes, pool.windows, strict=True))
+    runs = [(axis, run, pool.empty) for axis, windows in pairs for run in windows.empty()]
     if pool.brink is not None:
-        for axis, windows in zip(pool.axes, pool.windows, strict=True):
-            run = windows.at_brink()
-            result.swapaxes(0, axis)[run.start : run.stop] = pool.brink
+        runs += [(axis, windows.at_brink(), pool.brink) for axis, windows in pairs]
+    return runs
+
+
+def fill_blanks(pool: Pool, result: Array, instead: float | None = None) -> None:
+    """Write the results of windows without cells, or `instead` in each one's place."""
+    for axis, run, value in blanks(pool):
+        result.swapaxes(0, axis)[run.start : run.stop] = value if instead is None else instead
 
 
 def finish(pool: Pool, reduced: Array) -> Array:
@@ -47,8 +49,7 @@ def finish(pool: Pool, reduced: Array) -> Array:
             result = values.astype(working_float(pool.dtype)).astype(pool.dtype)
         else:
             result = _integer_values(pool, reduced).astype(pool.dtype)
-    fill_empty(pool, result, pool.empty)
-    fill_brink(pool, result)
+    fill_blanks(pool, result)
     return result
 
 

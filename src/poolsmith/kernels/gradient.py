@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from poolsmith.core.dtypes import Array, working_float
-from poolsmith.core.finish import fill_empty
+from poolsmith.core.finish import fill_blanks
 from poolsmith.core.operations import Gradient
 from poolsmith.core.pool import Max, Mean, Norm, Numbering, Pool
 from poolsmith.core.windows import Sliding, Windows, ceil_div, transposed
@@ -57,7 +57,7 @@ def _bind_blocked(pool: Pool, layouts: Sequence[Layout]) -> Step:
     def step(x_array: Array, grad_array: Array, *arrays: Array) -> None:
         forward(x_array, kept := new_passed())
         elementwise(_unless_clamped, pool.bounds, grad_array, kept, out=kept)
-        fill_empty(pool, kept, 0)
+        fill_blanks(pool, kept, 0)
         rest(x_array, kept, *arrays)
 
     return step

@@ -25,7 +25,7 @@ BYTES_PER_THREAD = 160 << 10  # a smaller share is done before a worker has join
 HOT_BYTES = 48 << 20  # sizes are hot once this much has moved, within these counts of calls:
 HOT_CALLS = (6, 1000)
 _CLAIMS_PER_THREAD = 8
-_KEPT_SCRATCH = 8 << 20
+KEPT_SCRATCH = 8 << 20
 
 # The job that threads share, as byte offsets. The arrays' addresses come last.
 _SIZES, _SCRATCH, _CHUNK, _NEXT, _SLOT, _STATUS, _ARRAYS = range(0, 56, 8)
@@ -202,7 +202,7 @@ class Launch:
         if needed > _scratch.size:
             memory = new_scratch(needed)
             start = address(memory)
-            if needed <= _KEPT_SCRATCH:
+            if needed <= KEPT_SCRATCH:
                 _scratch.memory, _scratch.start, _scratch.size = memory, start, memory.size
         return bool(self._entry(self._sizes, start, count, launcher, *arrays))
 

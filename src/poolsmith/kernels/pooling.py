@@ -6,7 +6,7 @@ from typing import TypeAlias
 import numpy as np
 
 from poolsmith.core.dtypes import Array, is_float
-from poolsmith.core.finish import fill_brink, fill_empty
+from poolsmith.core.finish import blanks, fill_blanks
 from poolsmith.core.operations import Totals
 from poolsmith.core.pool import Max, Pool
 from poolsmith.kernels.arrays import Layout
@@ -62,15 +62,14 @@ class _Hopeful:
 
 def bind_pool(pool: Pool, layouts: Sequence[Layout]) -> Step:
     reduce = bind_windows(pool, layouts) if layouts[0].nbytes else None
-    if reduce and (pool.empty is None or not any(windows.empty() for windows in pool.windows)):
+    if reduce and not blanks(pool):
         return reduce
 
     def step(x: Array, *outputs: Array) -> None:
         if reduce:
             reduce(x, *outputs)
-        for output, value in zip(outputs, (pool.empty, 0), strict=False):
-            fill_empty(pool, output, value)
-        fill_brink(pool, outputs[0])
+        for output, instead in zip(outputs, (None, 0), strict=False):
+            fill_blanks(pool, output, instead)
 
     return step
 

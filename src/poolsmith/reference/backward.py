@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from poolsmith.core.dtypes import Array, finite_range, is_float, working_float
-from poolsmith.core.finish import divisors, fill_empty
+from poolsmith.core.finish import divisors, fill_blanks
 from poolsmith.core.operations import Gradient, Mask, Unmask, Unpool
 from poolsmith.core.pool import Max, Norm, Numbering, Pool, resized
 from poolsmith.reference import forward
@@ -58,7 +58,7 @@ def unmask(operation: Unmask, values: Array, mask: Array) -> Array:
 def gradient(operation: Gradient, x: Array, grad: Array, indices: Array | None = None) -> Array:
     pool = operation.pool
     grad = grad.copy()
-    fill_empty(pool, grad, 0)
+    fill_blanks(pool, grad, 0)
     if pool.limits is not None:
         free = forward.pool(replace(pool, limits=None), x)[0].astype(float)
         grad[(free < pool.limits[0]) | (free > pool.limits[1])] = 0

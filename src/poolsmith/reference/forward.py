@@ -5,7 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from poolsmith.core.dtypes import Array, is_float, working_float
-from poolsmith.core.finish import along, fill_empty, finish
+from poolsmith.core.finish import along, fill_blanks, finish
 from poolsmith.core.operations import Fractional, Totals
 from poolsmith.core.pool import Max, Norm, Pool, resized
 from poolsmith.core.windows import Windows
@@ -21,7 +21,7 @@ def pool(description: Pool, x: Array) -> tuple[Array, ...]:
     maxima, indices = _maxima(description, x)
     if description.numbering is None:
         return (finish(description, maxima),)
-    fill_empty(description, indices, 0)
+    fill_blanks(description, indices, 0)
     return finish(description, maxima), indices.astype(description.numbering.dtype)
 
 

@@ -123,12 +123,14 @@ class Code:
         return self._phis(arrivals)
 
     def load(self, address: Int, kind: Kind = I64, lanes: int = 1) -> Value:
-        node = self.builder.load(self.pointer(address), typ=llvm_type(kind, lanes), align=1)
+        node = self.builder.load(
+            self.pointer(address), typ=llvm_type(kind, lanes), align=self._alignment(kind)
+        )
         return Value(self.builder, node, kind, lanes)
 
     def store(self, address: Int, value: Int) -> None:
         stored = value if isinstance(value, Value) else self.value(value)
-        self.builder.store(stored.node, self.pointer(address), align=1)
+        self.builder.store(stored.node, self.pointer(address), align=self._alignment(stored.kind))
 
     def prefetch(self, address: Int) -> None:
         """Ask for a cache line. It is only a hint, so any address is safe."""
@@ -176,6 +178,9 @@ class Code:
 
     def _typed_pointer(self, address: Int) -> ir.Value:
         return self.builder.inttoptr(self.value(address).node, llvm_type(I64).as_pointer())
+
+    def _alignment(self, kind: Kind) -> int:
+        return min(kind.size, 8) if self.machine.aligned else 1
 
     def _block(self) -> ir.Block:
         return self.function.append_basic_block()

@@ -17,6 +17,8 @@ class Machine(NamedTuple):
     cpu: str
     features: str
     vector_bits: int
+    aligned: bool = False
+    """Whether every array is aligned to its elements, as C promises and NumPy does not."""
 
     @property
     def is_x86(self) -> bool:
