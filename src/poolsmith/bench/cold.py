@@ -10,7 +10,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -44,7 +44,7 @@ def _measure(library: str, layers: list[dict[str, Any]], threads: int) -> dict[s
 
     calls = 0.0
     for fields in layers:
-        layer = Layer(**fields | {"size": tuple(fields["size"])})
+        layer = replace(Layer(**fields), size=tuple(fields["size"]))
         # Not a Workload's input, though equal to it: making one would warm poolsmith's caches.
         x = random_array(np.random.default_rng(0), layer.shape, layer.dtype)
         x = np.ascontiguousarray(stored(x, layer.layout))

@@ -2,8 +2,7 @@
 
 import ctypes
 import itertools
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import NamedTuple
 
@@ -12,18 +11,20 @@ from llvmlite import ir
 
 from poolsmith.bench.timing import Call, repeat, wait_until_idle
 from poolsmith.bench.workload import aligned
-from poolsmith.kernels.arrays import LINE
+from poolsmith.kernels.arrays import LINE, address
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.machine import Loaded, host
 from poolsmith.kernels.codegen.vector import I64, Int, Value, larger
+from poolsmith.kernels.threads import team
 
 _LINES_A_BLOCK = 4
 _BLOCK = LINE * _LINES_A_BLOCK
-# A call repeats its pass until it has moved this much, so that starting it does not count.
-_BYTES_A_CALL = 4 << 20
-_BYTES_A_WAKING = 128 << 20
+# A call repeats its pass until each thread has moved this much, so that starting it does not count.
+_BYTES_A_CALL = 8 << 20
 _TRIALS, _TRIAL = 2, 0.003
 _PREFETCH_BYTES = 1024
+# The job that threads share, as byte offsets. Each share's source and target come last.
+_NEXT, _SUM, _READS, _WRITES, _PASSES, _SHARES = range(0, 48, 8)
 
 
 class Way(NamedTuple):
@@ -40,7 +41,7 @@ WAYS = [Way(*flags) for flags in itertools.product((False, True), repeat=3)]
 
 
 class Floor:
-    """Each thread streams its own share. There is no arithmetic, allocation or barrier.
+    """Each thread streams its own share. Nothing is allocated, and passes have no barrier.
 
     Which way of streaming is fastest depends on the cache that the arrays fit, so all are
     tried. Each call makes `passes` passes.
@@ -50,19 +51,14 @@ class Floor:
         reads, writes = (max(1, size // (_BLOCK * threads)) for size in (read, written))
         self.sources = [aligned(np.ones(reads * _BLOCK, np.uint8)) for _ in range(threads)]
         self.targets = [aligned(np.zeros(writes * _BLOCK, np.uint8)) for _ in range(threads)]
-        wanted = _BYTES_A_CALL if threads == 1 else _BYTES_A_WAKING
-        self.passes = -(-wanted // ((reads + writes) * _BLOCK))
-        self._shares = [
-            (source.ctypes.data, target.ctypes.data, reads, writes, self.passes)
-            for source, target in zip(self.sources, self.targets, strict=True)
-        ]
-        self._helpers = ThreadPoolExecutor(max(1, threads - 1))
+        self.passes = -(-_BYTES_A_CALL // ((reads + writes) * _BLOCK))
+        shares = itertools.chain(*zip(self.sources, self.targets, strict=True))
+        self._job = np.array([0, 0, reads, writes, self.passes, *map(address, shares)], np.uint64)
+        self._arguments = address(self._job), team.launcher(threads)
 
     def run(self, way: Way) -> int:
         """The sum of all 64-bit words read, modulo 2**64, as evidence of the reading."""
-        stream = _compiled(way)[0]
-        others = [self._helpers.submit(stream, *share) for share in self._shares[1:]]
-        return (stream(*self._shares[0]) + sum(other.result() for other in others)) % 2**64
+        return _compiled(way, len(self.sources))[0](*self._arguments) % 2**64
 
     def fastest(self) -> Call:
         def trial(way: Way) -> float:
@@ -74,16 +70,43 @@ class Floor:
 
 
 @cache
-def _compiled(way: Way) -> tuple[Callable[..., int], Loaded]:
+def _compiled(way: Way, threads: int) -> tuple[Callable[..., int], Loaded]:
     module = ir.Module()
-    _emit(Code(module, host(), "stream", 5, returns=True), way)
+    worker, entry = Code(module, host(), "work", 1), Code(module, host(), "entry", 2, returns=True)
+    _emit_work(worker, way, threads)
+    job, launcher = entry.arguments
+    for field in (_NEXT, _SUM):
+        entry.store(job + field, 0)
+    if threads > 1:
+        entry.call(launcher, entry.address_of(worker), job, threads, 0)
+    else:
+        entry.call(entry.address_of(worker), job)
+    entry.finish(entry.load(job + _SUM))
     loaded = Loaded(module, host())
-    return loaded.function("stream", *[ctypes.c_int64] * 5), loaded
+    return loaded.function("entry", ctypes.c_void_p, ctypes.c_void_p), loaded
 
 
-def _emit(code: Code, way: Way) -> None:
+def _emit_work(code: Code, way: Way, threads: int) -> None:
+    """Claim shares until none is left, so that a thread that never comes loses no work."""
+    (job,) = code.arguments
+
+    def stream(share: Value) -> None:
+        arrays = job + _SHARES + 16 * share
+        fields = arrays, arrays + 8, job + _READS, job + _WRITES, job + _PASSES
+        code.atomic("add", job + _SUM, _emit_stream(code, way, [code.load(f) for f in fields]))
+
+    def claim(_: State) -> tuple[Value, State]:
+        share = code.atomic("add", job + _NEXT, 1)
+        code.branch(share < threads, lambda: stream(share))
+        return share < threads, ()
+
+    code.repeat((), claim)
+    code.finish()
+
+
+def _emit_stream(code: Code, way: Way, share: Sequence[Value]) -> Value:
     """Reads and writes of blocks are interleaved evenly, as a line is drawn on a grid."""
-    source, target, reads, writes, passes = code.arguments
+    source, target, reads, writes, passes = share
     steps, zero = larger(reads, writes), code.value(0)
     apart, advance = (reads * LINE, LINE) if way.spread else (LINE, _BLOCK)
     lanes = LINE // I64.size
@@ -117,4 +140,4 @@ def _emit(code: Code, way: Way) -> None:
         return code.fold(0, steps, (zero, target, zero, source, *totals), step)[4:]
 
     totals = code.fold(0, passes, (zero.spread(lanes),) * _LINES_A_BLOCK, one_pass)
-    code.finish(sum((total.pick([lane]) for total in totals for lane in range(lanes)), zero))
+    return sum((total.pick([lane]) for total in totals for lane in range(lanes)), zero)

@@ -46,9 +46,10 @@ def run(settings: Settings) -> list[Table]:
 
 
 def _first_call(settings: Settings) -> Table:
-    rows = []
-    for layer in settings.track(_sample()):
-        rows.append({"name": layer.name, **_cold(["poolsmith"], [layer], settings)["poolsmith"]})
+    rows: list[dict[str, Any]] = [
+        {"name": layer.name, **_cold(["poolsmith"], [layer], settings)["poolsmith"]}
+        for layer in settings.track(_sample())
+    ]
     columns = _NAME, Column("calls", "first call", "seconds"), Column("import", "import", "seconds")
     slowest = {Column("slowest", "Slowest first call", "seconds"): max(r["calls"] for r in rows)}
     title = "The first call in a fresh process, compile included"

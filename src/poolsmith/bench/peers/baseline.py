@@ -37,7 +37,8 @@ def _padded(layer: Layer, x: Array, fill: float) -> Array:
 
 
 def _interior(layer: Layer, padded: Array) -> Array:
-    return padded[..., *(slice(layer.pad, layer.pad + size) for size in layer.size)]
+    inside = tuple(slice(layer.pad, layer.pad + size) for size in layer.size)
+    return padded[(slice(None),) * 2 + inside]
 
 
 def _taps(layer: Layer, x: Array, axis: int) -> list[Array]:

@@ -84,7 +84,7 @@ def _blocked(work: Workload, threads: int) -> Runner:
     """The pool as it runs inside a network, with the runtime's own conversions left untimed."""
     layer = work.layer
 
-    def convert(name: str, array: Array, **attributes: int) -> Array:
+    def convert(name: str, array: Array, **attributes: Any) -> Array:
         node = helper.make_node(name, ["x0"], ["y0"], domain=_BLOCKED, **attributes)
         return np.asarray(_session(node, [array], 1, False).run(None, {"x0": array})[0])
 
