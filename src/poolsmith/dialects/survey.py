@@ -49,7 +49,8 @@ def _finding(own: Attempt, dialect: str, call: Call) -> Finding:
         return Finding(dialect, "refused", None, [str(tried[0])])
     attempt = min(taken, key=lambda a: _distance(pool, a.pool))
     lost = " or ".join(_lost(pool, attempt.pool))
-    if "values" in attempt.doubts:
+    counts = [[windows.count for windows in p.windows] for p in (pool, attempt.pool)]
+    if "values" in attempt.doubts and counts[0] == counts[1]:
         return Finding(dialect, "unconfirmed", attempt.pool, [unconfirmed(pool, attempt)])
     if mismatch := compare.mismatch(pool, attempt.pool, names):
         note = f"cannot take {lost}, so {mismatch}" if lost else str(mismatch)

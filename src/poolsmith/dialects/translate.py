@@ -72,7 +72,7 @@ def unconfirmed(pool: Pool, attempt: Attempt) -> str:
         for o in (0, w.readers(range(w.size, w.size)).start)
         if o < w.count and w.cells(o) != w.taps(o)
     ]
-    where = f" (output cell {min(cut)} is the first that reaches past the input)" if cut else ""
+    where = f" (padding is first read at output cell {min(cut)})" if cut else ""
     return f"{attempt.doubts['values']} is unconfirmed{where}"
 
 

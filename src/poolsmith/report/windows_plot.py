@@ -20,10 +20,10 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _GROUNDS = {"input": "#ffffff", "padding": "#dcdcdc", "overhang": "#f8dcc4"}
-_COLOURS = ("#2b6cb0", "#2f855a", "#805ad5", "#c53030", "#b7791f")
+_COLOURS = ("#2b6cb0", "#2f855a", "#805ad5", "#c53030")
 _INK, _LINES = "#333333", "#b8b8b8"
 _END, _GAP = 8, 2  # a long axis keeps this many cells at each end, and a gap between
-_ROWS = 8
+_ROWS = 9
 
 
 class _Ruler:
@@ -42,7 +42,9 @@ class _Ruler:
             return position - self.start
         if position >= self.stop - _END:
             return self.length - (self.stop - position)
-        return _END + _GAP * (position - self.start - _END) / (self.stop - self.start - 2 * _END)
+        # The margin shows that a window goes on into the gap.
+        share = (position - self.start - _END) / (self.stop - self.start - 2 * _END)
+        return _END + _GAP * (0.3 + 0.4 * share)
 
     @property
     def positions(self) -> list[int]:
@@ -59,7 +61,10 @@ class _Ruler:
         inside = [p for p in self.positions if not self.ground(p)]
         if self.windows.size > 1000:  # long numbers would collide
             inside = inside[:1] + inside[1:][-1:]
-        return [self(p) + 0.5 for p in inside], list(map(str, inside))
+        labels = {self(p) + 0.5: str(p) for p in inside}
+        if self.cut:
+            labels[self.length / 2] = "\N{MIDLINE HORIZONTAL ELLIPSIS}"
+        return list(labels), list(labels.values())
 
     def span(self, output: int) -> tuple[float, float]:
         taps = self.windows.taps(output)
@@ -87,6 +92,7 @@ def draw(definition: Definition, call: Call, path: str | os.PathLike[str]) -> No
         panels = figure.subplot_mosaic(mosaic, height_ratios=rows, width_ratios=widths)  # type: ignore[call-overload]
         title = f"{to_text(definition)}\n{call.shape} \N{RIGHTWARDS ARROW} {pool.output_shape}"
         figure.suptitle(title, wrap=True, parse_math=False, fontsize=11)
+        figure.set_layout_engine("constrained", wspace=0.05, hspace=0.05, w_pad=0.1)
         for index, ruler in enumerate(rulers):
             _axis(panels[str(index)], pool, index, ruler)
         if planar:
@@ -105,7 +111,7 @@ def _box(axes: "Axes", x: tuple[float, float], y: tuple[float, float], **style: 
 
 def _cell(axes: "Axes", x: float, y: tuple[float, float], ground: int) -> None:
     colour = list(_GROUNDS.values())[ground]
-    _box(axes, (x, x + 1), y, facecolor=colour, edgecolor=_LINES, linewidth=0.6)
+    _box(axes, (x, x + 1), y, facecolor=colour, edgecolor=_LINES, linewidth=0.6, clip_on=False)
 
 
 def _bare(axes: "Axes") -> None:
