@@ -40,7 +40,7 @@ def test_a_report_gives_the_value_the_limit_and_its_source(tmp_path):
 
 
 @pytest.mark.parametrize("opset", [7, 8, 9, 10, 11, 13, 18, 22])
-@pytest.mark.parametrize("target", ["rk3588", "cv183x", "tosa-8k"])
+@pytest.mark.parametrize("target", ["rk3588", "portable"])
 def test_every_opset_is_kept(opset, target, tmp_path, out):
     text = f"""g (float[2,3,35,20] x) => (float[] a, float[] b, float[] c, float[] d, float[] e) {{
         a = {PADDED}(x)

@@ -35,6 +35,16 @@ def data_path(output: Path) -> Path:
     return output.with_name(f"{output.name}.data")
 
 
+def load(tensor: onnx.TensorProto, folder: Path) -> None:
+    """Bring one external tensor into the model."""
+    (reference,) = _references(tensor, folder)
+    with reference.file.open("rb") as source:
+        source.seek(reference.offset)
+        tensor.raw_data = source.read(reference.length)
+    tensor.ClearField("data_location")
+    tensor.ClearField("external_data")
+
+
 def save(model: onnx.ModelProto, folder: Path, output: Path) -> None:
     """Write a model whose external data is in `folder`, with its own copy of that data."""
     references = list(_references(model, folder))
@@ -63,9 +73,9 @@ def _gather(references: list[_Reference], path: Path, location: str) -> None:
                 reference.tensor.external_data.add(key=key, value=str(value))
 
 
-def _references(model: onnx.ModelProto, folder: Path) -> Iterator[_Reference]:
+def _references(holder: onnx.ModelProto | onnx.TensorProto, folder: Path) -> Iterator[_Reference]:
     inside = Path(os.path.realpath(folder))
-    for tensor in _tensors(model):
+    for tensor in _tensors(holder):
         if tensor.data_location != onnx.TensorProto.EXTERNAL:
             continue
         entries = {entry.key: entry.value for entry in tensor.external_data}

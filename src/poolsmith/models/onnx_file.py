@@ -1,21 +1,21 @@
 """The pools of an ONNX model."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import onnx
 import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
 
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.quant import Quant
 from poolsmith.models import onnx_data, onnx_shapes
+from poolsmith.models.onnx_graphs import Found, inlined, name_of, nodes
 from poolsmith.models.onnx_splice import Splicer
-from poolsmith.models.site import ShapeRequest, Site, fixed_inputs, reading
+from poolsmith.models.site import ShapeRequest, Site, fixed_inputs, reading, sizes
 from poolsmith.models.verdict import Judge, Verdict, applied, rewrites
-from poolsmith.rewrite import Graph, Written
+from poolsmith.rewrite import Written
 
 OLDEST_OPSET = 7
 
@@ -24,29 +24,20 @@ _STANDARD = (*_WINDOWED, *(f"Global{name}" for name in _WINDOWED), "MaxUnpool")
 _CODE_TYPES = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)
 
 
-class _Found(NamedTuple):
-    node: ir.Node
-    scope: tuple[str, ...]
-    calls: tuple[ir.Function, ...]
-
-
 class OnnxFile:
     format = "onnx"
 
     def __init__(self, path: Path, shape: ShapeRequest) -> None:
         self._path = path
         with reading(path, "ONNX"):
-            self._proto = onnx.ModelProto.FromString(path.read_bytes())
-            self._opset = _opset(self._proto, path)
-            self._data_files = onnx_data.data_files(self._proto, path.parent)
-            self._model = model = ir.from_proto(self._proto)
-            ir.external_data.set_base_dir(model.graph, path.parent.absolute())
-            inputs = {str(v.name): onnx_shapes.sizes_of(v) for v in onnx_shapes.real_inputs(model)}
-            self._fixed = fixed_inputs(shape, inputs)
-            # Inlining keeps the order of the pools, so both models list them alike.
-            resolved = _pools(onnx_shapes.inferred(model, self._fixed))
-            pairs = zip(_pools(model), resolved, strict=True)
-            self.sites: Sequence[Site] = [_site(a, b.node, self._opset) for a, b in pairs]
+            self._model = model = onnx.ModelProto.FromString(path.read_bytes())
+            self._opset = _opset(model, path)
+            self._data_files = onnx_data.data_files(model, path.parent)
+            onnx_shapes.fix_inputs(model, fixed_inputs(shape, onnx_shapes.input_sizes(model)))
+            self._pools = _pools(model)
+            resolved = ir.from_proto(onnx_shapes.inferred(model, path.parent)).graph.all_nodes()
+            pairs = zip(self._pools, filter(_is_pool, resolved), strict=True)
+            self.sites: Sequence[Site] = [_site(*pair, self._opset) for pair in pairs]
         self.opset: int | None = self._opset
 
     def sources(self) -> list[Path]:
@@ -56,29 +47,17 @@ class OnnxFile:
         return [output, onnx_data.data_path(output)] if self._data_files else [output]
 
     def save(self, judge: Judge, output: Path) -> list[Verdict]:
-        verdicts = list(map(judge.verdict, self.sites))
-        graphs = rewrites(verdicts)
-        proto = self._rewritten(graphs) if graphs or self._fixed else self._proto
-        onnx_data.save(proto, self._path.parent, output)
+        verdicts, model = list(map(judge.verdict, self.sites)), self._model
+        if graphs := rewrites(verdicts):
+            # A rewrite suits one caller's shapes, so it cannot stand in a shared function.
+            model = inlined(model, {call for n in graphs for call in self._pools[n].calls})
+            splicer, found = Splicer(model, self._opset), _pools(model)
+            for number, graph in graphs.items():
+                splicer.replace(found[number], graph, self.sites[number])
+            if any(self.sites[number].written.ceil for number in graphs):
+                onnx_shapes.correct_declared(model, self._path.parent)
+        onnx_data.save(model, self._path.parent, output)
         return applied(verdicts)
-
-    def _rewritten(self, graphs: dict[int, Graph]) -> onnx.ModelProto:
-        model, found = self._model, _pools(self._model)
-        # A rewrite suits one caller's shapes, so it cannot stand in a shared function.
-        holders = {function.identifier() for n in graphs for function in found[n].calls}
-        if holders:
-            InlinePass(lambda function: function.identifier() in holders)(model)
-            found = _pools(model)
-        splicer = Splicer(model, self._opset)
-        for number, graph in graphs.items():
-            splicer.replace(found[number].node, graph, self.sites[number])
-        onnx_shapes.fix_inputs(model, self._fixed)
-        onnx_shapes.correct_declared(model)
-        proto = ir.to_proto(model)
-        # onnx-ir has no place for these two.
-        proto.graph.sparse_initializer.extend(self._proto.graph.sparse_initializer)
-        proto.training_info.extend(self._proto.training_info)
-        return proto
 
 
 def _opset(proto: onnx.ModelProto, path: Path) -> int:
@@ -95,39 +74,27 @@ def _opset(proto: onnx.ModelProto, path: Path) -> int:
     return int([*versions, *(e.version for e in imports if not e.domain), OLDEST_OPSET][0])
 
 
-def _pools(model: ir.Model) -> list[_Found]:
-    """Every pooling node in running order, a function's once for each call."""
-
-    def walk(graph: ir.Graph, scope: tuple[str, ...], calls: tuple[Any, ...]) -> Iterator[_Found]:
-        for node in graph:
-            if (function := model.functions.get(node.op_identifier())) is not None:
-                yield from walk(function.graph, (*scope, _name(node)), (*calls, function))
-            elif node.op_type in _STANDARD or (node.domain and node.op_type.endswith("Pool")):
-                yield _Found(node, scope, calls)
-            for attribute in node.attributes.values():
-                if attribute.type == ir.AttributeType.GRAPH and not attribute.is_ref():
-                    inner = (*scope, f"{_name(node)}.{attribute.name}")
-                    yield from walk(attribute.as_graph(), inner, calls)
-
-    return list(walk(model.graph, (), ()))
+def _is_pool(node: onnx.NodeProto | ir.Node) -> bool:
+    standard = node.domain in ("", "ai.onnx")
+    return node.op_type in _STANDARD or (not standard and node.op_type.endswith("Pool"))
 
 
-def _name(node: ir.Node) -> str:
-    return node.name or next((value.name for value in node.outputs if value.name), node.op_type)
+def _pools(model: onnx.ModelProto) -> list[Found]:
+    return [found for found in nodes(model) if _is_pool(found.node)]
 
 
-def _site(found: _Found, node: ir.Node, opset: int) -> Site:
+def _site(found: Found, node: ir.Node, opset: int) -> Site:
     """`node` is the found one with its function's attributes and its shapes resolved."""
     x = node.inputs[0]
     assert x is not None
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
     site = Site(
-        _name(found.node),
+        name_of(found.node),
         "/".join(found.scope),
         "onnx",
         node.op_type,
         {**attributes, "opset": opset},
-        onnx_shapes.sizes_of(x),
+        None if x.shape is None else sizes(list(x.shape)),
         None if x.dtype is None else x.dtype.numpy().name,
         return_indices=len(node.outputs) > 1 and bool(node.outputs[1].name),
         written=_written(attributes),

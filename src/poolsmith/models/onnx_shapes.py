@@ -1,117 +1,155 @@
 """The shapes that an ONNX model's tensors have at run time."""
 
+import math
 from collections.abc import Iterator, Mapping
+from copy import deepcopy
+from pathlib import Path
+from typing import TypeAlias
 
 import onnx
-import onnx_ir as ir
-from onnx_ir.passes.common import InlinePass
+from onnx import external_data_helper, helper
 
 from poolsmith.core.dtypes import Shape
-from poolsmith.models.site import Sizes, compatible, sizes
+from poolsmith.models import onnx_data
+from poolsmith.models.onnx_graphs import graphs, inlined, nodes
+from poolsmith.models.site import Sizes, compatible
 
-_LARGEST_SHAPE_TENSOR = 1024
+_LARGEST_SHAPE_TENSOR = 64
 
-
-def sizes_of(value: ir.Value) -> Sizes | None:
-    return None if value.shape is None else sizes(list(value.shape))
-
-
-def real_inputs(model: ir.Model) -> list[ir.Value]:
-    return [value for value in model.graph.inputs if not value.is_initializer()]
+_Key: TypeAlias = tuple[int, str]
+"""A graph's number and a tensor's name: sibling subgraphs may use the same names."""
 
 
-def fix_inputs(model: ir.Model, fixed: Mapping[str, Shape]) -> None:
-    for value in real_inputs(model):
+def sizes_of(value: onnx.ValueInfoProto) -> Sizes | None:
+    if not value.type.tensor_type.HasField("shape"):
+        return None
+    dims = value.type.tensor_type.shape.dim
+    return tuple(
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in dims
+    )
+
+
+def input_sizes(model: onnx.ModelProto) -> dict[str, Sizes | None]:
+    weights = {tensor.name for tensor in model.graph.initializer}
+    return {v.name: sizes_of(v) for v in model.graph.input if v.name not in weights}
+
+
+def fix_inputs(model: onnx.ModelProto, fixed: Mapping[str, Shape]) -> None:
+    for value in model.graph.input:
         if value.name in fixed:
-            value.shape = ir.Shape(fixed[value.name])
+            _set_shape(value, fixed[value.name])
 
 
-def computed_values(model: ir.Model) -> Iterator[ir.Value]:
-    return (value for node in model.graph.all_nodes() for value in node.outputs)
-
-
-def inferred(model: ir.Model, fixed: Mapping[str, Shape], *, as_checker: bool = False) -> ir.Model:
-    """A copy without functions or large weights, with every shape that can be known.
+def inferred(model: onnx.ModelProto, folder: Path, *, as_checker: bool = False) -> onnx.ModelProto:
+    """A copy without functions or weights, with every shape that can be known.
 
     A declared shape is often stale, so it is believed only where inference has nothing to say.
     """
-    copy = model.clone()
-    InlinePass()(copy)
-    fix_inputs(copy, fixed)
-    _drop_weights(copy)
-    for node in () if as_checker else copy.graph.all_nodes():
-        _round_as_runtimes_do(node)
-    declared = [value.shape for value in computed_values(copy)]
-    for value in computed_values(copy):
-        value.shape = None
-    result = _infer(copy)
-    static = all(v.shape is not None and v.shape.is_static() for v in real_inputs(copy))
-    restored = False
-    for value, shape in zip(computed_values(result), declared, strict=True):
-        known = sizes_of(value)
-        if shape is not None and (
-            known is None or (static and None in known and compatible(known, sizes(list(shape))))
-        ):
-            value.shape, restored = shape, True
-    return _infer(result) if restored else result
+    copy = inlined(model, {(f.domain, f.name, f.overload) for f in model.functions})
+    _drop_weights(copy, folder)
+    in_ceil_mode = {} if as_checker else _round_as_runtimes_do(copy)
+    declared = {key: sizes_of(value) for key, value in _computed(copy)}
+    for _, value in _computed(copy):
+        if value.type.HasField("tensor_type"):
+            value.type.tensor_type.ClearField("shape")
+    copy = onnx.shape_inference.infer_shapes(copy, data_prop=True)
+    if _believe(copy, declared):
+        copy = onnx.shape_inference.infer_shapes(copy, data_prop=True)
+    if in_ceil_mode:
+        found = nodes(copy)
+        for number, node in in_ceil_mode.items():
+            found[number].node.CopyFrom(node)
+    return copy
 
 
-def correct_declared(model: ir.Model) -> None:
+def correct_declared(model: onnx.ModelProto, folder: Path) -> None:
     """Mend declared shapes that counted a window which no runtime makes, now that it is gone."""
-    stale = _contradicted(model, inferred(model, {}))
+    stale = _contradicted(model, inferred(model, folder))
     if stale:
         # Where a node in ceil mode remains, ONNX's checker still expects the old shape.
-        for value in stale.keys() & _contradicted(model, inferred(model, {}, as_checker=True)):
-            value.shape = stale[value]
+        agreed = _contradicted(model, inferred(model, folder, as_checker=True))
+        for key, value in _computed(model):
+            if key in stale and key in agreed:
+                value.type.tensor_type.shape.CopyFrom(stale[key].type.tensor_type.shape)
 
 
-def _contradicted(model: ir.Model, truth: ir.Model) -> dict[ir.Value, ir.Shape]:
-    def key(value: ir.Value) -> tuple[str | None, str | None]:
-        return value.graph.name if value.graph is not None else None, value.name
-
-    shapes = {key(value): value.shape for value in computed_values(truth)}
-    found = {}
-    for value in computed_values(model):
-        declared, shape = sizes_of(value), shapes.get(key(value))
-        if declared and shape is not None and not compatible(declared, sizes(list(shape))):
-            found[value] = shape
-    return found
+def _computed(model: onnx.ModelProto) -> Iterator[tuple[_Key, onnx.ValueInfoProto]]:
+    for number, graph in enumerate(graphs(model.graph)):
+        made = {name for node in graph.node for name in node.output}
+        values = (*graph.value_info, *graph.output)
+        yield from (((number, value.name), value) for value in values if value.name in made)
 
 
-def _infer(model: ir.Model) -> ir.Model:
-    return ir.from_proto(onnx.shape_inference.infer_shapes(ir.to_proto(model), data_prop=True))
+def _set_shape(value: onnx.ValueInfoProto, shape: Sizes) -> None:
+    value.type.tensor_type.shape.CopyFrom(helper.make_tensor_type_proto(0, shape).tensor_type.shape)
 
 
-def _drop_weights(model: ir.Model) -> None:
-    """Make large initializers inputs, and load the small external ones, which may be shapes."""
-    graph = model.graph
-    for value in list(graph.initializers.values()):
-        tensor = value.const_value
-        assert tensor is not None and value.name is not None
-        if tensor.nbytes > _LARGEST_SHAPE_TENSOR:
-            del graph.initializers[value.name]
-            value.const_value, value.shape, value.dtype = None, tensor.shape, tensor.dtype
-            if not value.is_graph_input():
-                graph.inputs.append(value)
-        elif isinstance(tensor, ir.ExternalTensor):
-            value.const_value = ir.tensor(tensor.numpy().copy(), name=value.name)
+def _believe(model: onnx.ModelProto, declared: Mapping[_Key, Sizes | None]) -> bool:
+    """Put back the declared shapes that add to the inferred ones, and say if there were any."""
+    static = all(shape is not None and None not in shape for shape in input_sizes(model).values())
+    changed = False
+    for key, value in _computed(model):
+        shape, known = declared.get(key), sizes_of(value)
+        if shape is not None and known is None:
+            _set_shape(value, shape)
+        elif shape is not None and known is not None and static and compatible(known, shape):
+            _set_shape(value, tuple(a or b for a, b in zip(known, shape, strict=True)))
+        changed |= sizes_of(value) != known
+    return changed
 
 
-def _round_as_runtimes_do(node: ir.Node) -> None:
-    """Restate `ceil_mode` as end padding: before opset 22, inference counts a window too many."""
-    attributes = node.attributes
-    if node.domain or not node.op_type.endswith("Pool") or not attributes.get_int("ceil_mode"):
-        return
-    del attributes["ceil_mode"]
-    if attributes.get_string("auto_pad", "NOTSET") != "NOTSET":
-        return
-    kernel = attributes.get_ints("kernel_shape", ())
+def _contradicted(
+    model: onnx.ModelProto, truth: onnx.ModelProto
+) -> dict[_Key, onnx.ValueInfoProto]:
+    declared = {key: sizes_of(value) for key, value in _computed(model)}
+    return {
+        key: value
+        for key, value in _computed(truth)
+        if (old := declared.get(key)) and (new := sizes_of(value)) and not compatible(old, new)
+    }
+
+
+def _drop_weights(model: onnx.ModelProto, folder: Path) -> None:
+    """Empty the large tensors, and load the small external ones: they may be shapes or scales."""
+    for graph in graphs(model.graph):
+        constants = (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
+        for tensor in (*graph.initializer, *constants):
+            if math.prod(tensor.dims) > _LARGEST_SHAPE_TENSOR:
+                tensor.CopyFrom(
+                    onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
+                )
+            elif external_data_helper.uses_external_data(tensor):
+                onnx_data.load(tensor, folder)
+
+
+def _round_as_runtimes_do(model: onnx.ModelProto) -> dict[int, onnx.NodeProto]:
+    """Restate `ceil_mode` as end padding: before opset 22, inference counts a window too many.
+
+    Returns the nodes as they were, by number.
+    """
+    originals = {}
+    for number, (node, *_) in enumerate(nodes(model)):
+        if node.domain or not node.op_type.endswith("Pool"):
+            continue
+        given = {
+            attribute.name: helper.get_attribute_value(attribute) for attribute in node.attribute
+        }
+        if given.pop("ceil_mode", 0):
+            originals[number] = deepcopy(node)
+            if given.get("auto_pad", b"NOTSET") == b"NOTSET":
+                given["pads"] = _floor_pads(given)
+            del node.attribute[:]
+            node.attribute.extend(helper.make_attribute(*item) for item in given.items() if item[1])
+    return originals
+
+
+def _floor_pads(given: Mapping[str, list[int]]) -> list[int]:
+    kernel = given["kernel_shape"]
     rank = len(kernel)
-    pads = list(attributes.get_ints("pads", [0] * 2 * rank))
-    strides = attributes.get_ints("strides", [1] * rank)
-    dilations = attributes.get_ints("dilations", [1] * rank)
+    pads = given.get("pads") or [0] * 2 * rank
+    strides, dilations = (given.get(name) or [1] * rank for name in ("strides", "dilations"))
     ends = []
     for end, k, stride, dilation in zip(pads[rank:], kernel, strides, dilations, strict=False):
         reach = (k - 1) * dilation
         ends.append(min(end + stride - 1, reach) if end <= reach else end - 1)
-    attributes["pads"] = ir.AttrInt64s("pads", pads[:rank] + ends)
+    return pads[:rank] + ends

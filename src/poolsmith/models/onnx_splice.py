@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from typing import Any
 
-import onnx_ir as ir
+import onnx
+from onnx import helper, numpy_helper
 
 from poolsmith.core.dtypes import Array
+from poolsmith.models.onnx_graphs import Found, graphs
 from poolsmith.models.site import Names, Site
 from poolsmith.rewrite import Graph, emit_onnx
 
@@ -14,64 +16,68 @@ _FREE_INITIALIZERS = 4
 
 
 class Splicer:
-    def __init__(self, model: ir.Model, opset: int) -> None:
-        self._model, self._opset = model, opset
-        nodes = list(model.graph.all_nodes())
-        values = [value for node in nodes for value in node.outputs]
-        for graph in model.graphs():
-            values += [*graph.inputs, *graph.initializers.values()]
-        self._names = Names(item.name for item in (*nodes, *values) if item.name)
+    """Edits the protocol buffer itself, so that every other byte of the model stays."""
 
-    def replace(self, old: ir.Node, graph: Graph, site: Site) -> None:
+    def __init__(self, model: onnx.ModelProto, opset: int) -> None:
+        self._opset, self._constants_as_nodes = opset, model.ir_version < _FREE_INITIALIZERS
+        taken = []
+        for graph in graphs(model.graph):
+            taken += [item.name for item in (*graph.input, *graph.initializer, *graph.value_info)]
+            taken += [name for node in graph.node for name in (node.name, *node.output)]
+        self._names = Names(taken)
+
+    def replace(self, found: Found, graph: Graph, site: Site) -> None:
         """The outputs keep their names, and the last new node takes the old one's."""
-        home, x = old.graph, old.inputs[0]
-        assert home is not None and x is not None
-        as_nodes = self._model.ir_version < _FREE_INITIALIZERS
-        writer = _Writer(old.name or site.name, self._names, as_nodes)
+        old, home = found.node, found.home
+        assert isinstance(home, onnx.GraphProto)
+        writer = _Writer(site.name, self._names, self._constants_as_nodes)
         source, result = site.input_quant, site.output_quant
         quant = (source, result) if source and result else None
-        outputs = emit_onnx(graph, writer, [x], self._opset, quant)
-        outputs = [writer.node("Identity", [x], {}, 1)[0] if y is x else y for y in outputs]
-        for value in writer.initializers:
-            home.register_initializer(value)
+        outputs = emit_onnx(graph, writer, old.input[:1], self._opset, quant)
+        for made, wanted in zip(outputs, old.output, strict=False):
+            writer.rename(made, wanted)
         for node in writer.nodes:
-            node.metadata_props.update(old.metadata_props)
-        kept = old.outputs[: len(outputs)]
-        for before, after in zip(kept, outputs, strict=True):
-            after.doc_string = before.doc_string
-            after.metadata_props.update(before.metadata_props)
-            after.meta.update(before.meta)
-        ir.convenience.replace_nodes_and_values(home, old, [old], writer.nodes, kept, outputs)
+            node.metadata_props.extend(old.metadata_props)
         last = writer.nodes[-1]
-        last.name, last.doc_string = old.name or last.name, old.doc_string
+        for field in filter(old.HasField, ("name", "doc_string")):
+            setattr(last, field, getattr(old, field))
+        home.initializer.extend(writer.initializers)
+        place = next(n for n, node in enumerate(home.node) if node.output == old.output)
+        del home.node[place]
+        for offset, node in enumerate(writer.nodes):
+            home.node.insert(place + offset, node)
 
 
 class _Writer:
     def __init__(self, prefix: str, names: Names, constants_as_nodes: bool) -> None:
         self._prefix, self._names, self._constants_as_nodes = prefix, names, constants_as_nodes
-        self._constants: dict[tuple[Any, ...], ir.Value] = {}
-        self.nodes: list[ir.Node] = []
-        self.initializers: list[ir.Value] = []
+        self._constants: dict[tuple[Any, ...], str] = {}
+        self.nodes: list[onnx.NodeProto] = []
+        self.initializers: list[onnx.TensorProto] = []
 
     def node(
-        self, op_type: str, inputs: Sequence[ir.Value], attributes: dict[str, Any], outputs: int
-    ) -> Sequence[ir.Value]:
+        self, op_type: str, inputs: Sequence[str], attributes: dict[str, Any], outputs: int
+    ) -> Sequence[str]:
         name = self._names.fresh(f"{self._prefix}/{op_type}")
-        node = ir.node(op_type, inputs, attributes, num_outputs=outputs, name=name)
-        for value in node.outputs:
-            value.name = self._names.fresh(f"{name}_output")
-        self.nodes.append(node)
-        return node.outputs
+        made = [self._names.fresh(f"{name}_output") for _ in range(outputs)]
+        self.nodes.append(helper.make_node(op_type, inputs, made, name, **attributes))
+        return made
 
-    def constant(self, value: Array) -> ir.Value:
+    def constant(self, value: Array) -> str:
         key = (value.dtype, value.shape, value.tobytes())
         if key not in self._constants:
-            self._constants[key] = self._new_constant(value)
+            self._constants[key] = self._new_constant(numpy_helper.from_array(value))
         return self._constants[key]
 
-    def _new_constant(self, array: Array) -> ir.Value:
+    def rename(self, made: str, wanted: str) -> None:
+        if not any(made in node.output for node in self.nodes):
+            (made,) = self.node("Identity", [made], {}, 1)
+        for names in (names for node in self.nodes for names in (node.input, node.output)):
+            names[:] = [wanted if name == made else name for name in names]
+
+    def _new_constant(self, tensor: onnx.TensorProto) -> str:
         if self._constants_as_nodes:
-            return self.node("Constant", [], {"value": ir.tensor(array)}, 1)[0]
-        name = self._names.fresh(f"{self._prefix}/constant")
-        self.initializers.append(ir.val(name, const_value=ir.tensor(array, name=name)))
-        return self.initializers[-1]
+            return self.node("Constant", [], {"value": tensor}, 1)[0]
+        tensor.name = name = self._names.fresh(f"{self._prefix}/constant")
+        self.initializers.append(tensor)
+        return name

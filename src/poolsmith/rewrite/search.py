@@ -131,7 +131,9 @@ class Search:
         if trouble.about("dtype"):
             return None
         sketches = [
-            (name, s) for name, rule in rules_for(pool).items() for s in rule(pool, trouble)
+            (name, s)
+            for name, rule in rules_for(pool, trouble).items()
+            for s in rule(pool, trouble)
         ]
         best = None
         for name, sketch in sorted(sketches, key=lambda pair: _least_cost(pair[1])):
@@ -159,6 +161,10 @@ def _trouble(pool: Pool, violations: Sequence[Violation]) -> Trouble:
     """The broken limits, the tightest of each measure; and what no step can say on any target."""
     broken = sorted((v.limit.condition for v in violations), key=lambda c: -(c.most or 0))
     bounds = {condition.measure: condition.most for condition in broken}
+    for violation in violations:
+        for condition in violation.limit.when:
+            if condition.measure in ("pad", "padding"):
+                bounds.setdefault("padding", None)
     if Subject(pool, Written()).divisor() == "padded":
         bounds.setdefault("divisor", None)
     if not slidings(pool):

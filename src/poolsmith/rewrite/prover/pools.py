@@ -75,7 +75,7 @@ def misnumbered(pool: Pool, graph: Graph, indices: int) -> Grade | None:
         own = Union.addresses(shape, weights, offset)
         right = traces[x].settled().cells
         if (cell := first_difference(right, own, summing=False)) is not None:
-            (wanted,), (given,) = (side.row(cell, summing=False) for side in (right, own))
+            (wanted,), (given,) = (side.row(cell, summing=False).cells for side in (right, own))
             return Grade(
                 "wrong", reason=f"it gives the index {given} to the cell numbered {wanted}"
             )

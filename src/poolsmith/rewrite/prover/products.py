@@ -9,21 +9,14 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from typing import TypeAlias
 
 import numpy as np
 
 from poolsmith.core.dtypes import Array, Shape
+from poolsmith.rewrite.prover.rows import UNIT, Row, Weight, added
 
 BOUND = 2**24
 """The most entries that any one table, or one comparison, may have."""
-
-Weight: TypeAlias = Fraction | int
-Row: TypeAlias = dict[int, Weight]
-Pattern: TypeAlias = tuple[tuple[int, Weight], ...]
-"""Addresses in rising order from 0, with their weights."""
-
-UNIT: Pattern = ((0, 1),)
 
 
 class UndecidedError(Exception):
@@ -44,7 +37,8 @@ class Table:
 
     anchors: Array
     kinds: Array
-    patterns: tuple[Pattern, ...]
+    patterns: tuple[Row, ...]
+    """Each starts at address 0."""
 
     @classmethod
     def of(cls, anchors: Array) -> "Table":
@@ -65,7 +59,7 @@ class Table:
     def row(self, position: Shape) -> Row:
         at = tuple(p if n > 1 else 0 for p, n in zip(position, self.kinds.shape, strict=True))
         anchor, kind = int(self.anchors[at]), self.kinds[at]
-        return {anchor + cell: w for cell, w in self.patterns[kind]} if kind >= 0 else {}
+        return self.patterns[kind].moved(anchor) if kind >= 0 else Row()
 
     def times(self, other: "Table") -> "Table":
         bounded(math.prod(np.broadcast_shapes(self.kinds.shape, other.kinds.shape)))
@@ -73,8 +67,8 @@ class Table:
         codes = np.where((self.kinds < 0) | (other.kinds < 0), -1, self.kinds * width + other.kinds)
         used = np.unique(codes[codes >= 0])
         pairs = [(self.patterns[code // width], other.patterns[code % width]) for code in used]
-        bounded(sum(len(a) * len(b) for a, b in pairs))
-        patterns = tuple(_pattern(multiplied(dict(a), dict(b))) for a, b in pairs)
+        bounded(sum(len(a.cells) * len(b.cells) for a, b in pairs))
+        patterns = tuple(a.times(b) for a, b in pairs)
         kinds = np.where(codes < 0, -1, np.searchsorted(used, codes))
         return Table(self.anchors + other.anchors, kinds, patterns)
 
@@ -95,8 +89,8 @@ class Table:
         for first in firsts:
             at = np.unravel_index(first, lowest.shape)
             parts = zip(kinds[at].tolist(), offsets[at].tolist(), strict=True)
-            rows = ({o + c: w for c, w in self.patterns[kind]} for kind, o in parts if kind >= 0)
-            patterns.append(_scaled(_pattern(added(rows, summing=summing)), weights[at[-1]]))
+            rows = (self.patterns[kind].moved(o) for kind, o in parts if kind >= 0)
+            patterns.append(added(rows, summing=summing).scaled(weights[at[-1]]))
         result = np.where((kinds < 0).all(-1), -1, inverse.reshape(lowest.shape))
         return Table(np.moveaxis(lowest, -1, axis), np.moveaxis(result, -1, axis), tuple(patterns))
 
@@ -139,11 +133,11 @@ class Product:
                 return None
             used, firsts = np.unique(table.kinds[full], return_index=True)
             in_order = used[np.argsort(firsts)].tolist()
-            anchor, lead = int(table.anchors[full][0]), table.patterns[in_order[0]][0][1] or 1
-            numbers: dict[Pattern, int] = {}
+            anchor, lead = int(table.anchors[full][0]), table.patterns[in_order[0]].scale or 1
+            numbers: dict[Row, int] = {}
             renumbered = np.full(len(table.patterns) + 1, -1)
             for kind in in_order:
-                pattern = _scaled(table.patterns[kind], 1 / Fraction(lead))
+                pattern = table.patterns[kind].scaled(1 / Fraction(lead))
                 renumbered[kind] = numbers.setdefault(pattern, len(numbers))
             offset, weight = offset + anchor, weight * lead
             if table.axes or tuple(numbers) != (UNIT,):
@@ -161,12 +155,12 @@ class Product:
 
     def row(self, position: Shape) -> Row:
         rows = [table.row(position) for table in self.tables]
-        bounded(math.prod(map(len, rows)))
-        return functools.reduce(multiplied, rows, {self.offset: self.weight})
+        bounded(math.prod(len(row.cells) for row in rows))
+        return functools.reduce(Row.times, rows, Row((self.offset,), (1,), self.weight))
 
     def absorbed(self, table: Table) -> Table:
         """The table with this product's offset and weight in it."""
-        patterns = tuple(_scaled(pattern, self.weight) for pattern in table.patterns)
+        patterns = tuple(pattern.scaled(self.weight) for pattern in table.patterns)
         return Table(table.anchors + self.offset, table.kinds, patterns)
 
 
@@ -184,25 +178,3 @@ def classes(keys: Array) -> tuple[Array, Array]:
     rows = np.ascontiguousarray(keys).view(np.dtype((np.void, keys.shape[1] * keys.itemsize)))
     _, firsts, inverse = np.unique(rows.ravel(), return_index=True, return_inverse=True)
     return firsts, inverse
-
-
-def added(rows: Iterable[Row], *, summing: bool) -> Row:
-    total: Row = {}
-    for row in rows:
-        shared = {cell: total[cell] + row[cell] for cell in row.keys() & total} if summing else {}
-        total.update(row)
-        total.update(shared)
-    return total
-
-
-def multiplied(left: Row, right: Row) -> Row:
-    rows = ({a + b: v * w for b, w in right.items()} for a, v in left.items())
-    return added(rows, summing=True)
-
-
-def _pattern(row: Row) -> Pattern:
-    return tuple(sorted(row.items()))
-
-
-def _scaled(pattern: Pattern, weight: Weight) -> Pattern:
-    return pattern if weight == 1 else tuple((cell, w * weight) for cell, w in pattern)

@@ -13,7 +13,8 @@ from poolsmith.core.dtypes import DType, finite_range, is_float, working_float
 from poolsmith.core.pool import Max, Norm, Pool, Reduction, Spec
 from poolsmith.core.quant import Rounding
 from poolsmith.rewrite import steps
-from poolsmith.rewrite.prover.products import UndecidedError, Weight, bounded
+from poolsmith.rewrite.prover.products import UndecidedError, bounded
+from poolsmith.rewrite.prover.rows import Weight
 from poolsmith.rewrite.prover.unions import Union, concatenated
 
 

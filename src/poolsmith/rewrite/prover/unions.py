@@ -10,16 +10,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from poolsmith.core.dtypes import Array, Shape
-from poolsmith.rewrite.prover.products import (
-    Product,
-    Row,
-    Table,
-    Weight,
-    added,
-    bounded,
-    classes,
-    joined,
-)
+from poolsmith.rewrite.prover.products import Product, Table, bounded, classes, joined
+from poolsmith.rewrite.prover.rows import Row, Weight, added
 
 
 @dataclass(frozen=True)
@@ -135,7 +127,7 @@ def first_difference(left: Union, right: Union, *, summing: bool) -> Shape | Non
         one, other = (side.row(position, summing=summing) for side in sides)
         if one != other:
             return position
-        work += len(one) + len(rests)
+        work += len(one.cells) + len(rests)
         bounded(work)
     return None
 

@@ -8,7 +8,8 @@ import numpy as np
 from poolsmith.core.dtypes import Shape, finite_range, is_float
 from poolsmith.core.pool import Max, Pool
 from poolsmith.rewrite.grade import Counterexample, Grade
-from poolsmith.rewrite.prover.products import Row, UndecidedError
+from poolsmith.rewrite.prover.products import UndecidedError
+from poolsmith.rewrite.prover.rows import Weight
 from poolsmith.rewrite.prover.trace import SUM, History, Rounded, Trace
 from poolsmith.rewrite.prover.unions import Union, first_difference
 
@@ -34,7 +35,7 @@ def _wrong_cells(pool: Pool, wanted: Trace, found: Trace) -> Grade | None:
     output = first_difference(wanted.cells, found.cells, summing=summing)
     if output is None:
         return None
-    right, given = (trace.cells.row(output, summing=summing) for trace in (wanted, found))
+    right, given = (t.cells.row(output, summing=summing).weights() for t in (wanted, found))
     differing = sorted(c for c in right.keys() | given.keys() if right.get(c) != given.get(c))
     if not differing:
         raise UndecidedError("its windows overlap in a way that cannot be told axis by axis")
@@ -48,7 +49,9 @@ def _wrong_cells(pool: Pool, wanted: Trace, found: Trace) -> Grade | None:
     return Grade("wrong", 0, f"output {output} {fault}", _witness(pool, output, right, given))
 
 
-def _witness(pool: Pool, output: Shape, right: Row, given: Row) -> Counterexample:
+def _witness(
+    pool: Pool, output: Shape, right: dict[int, Weight], given: dict[int, Weight]
+) -> Counterexample:
     """High values on the cells that one side weighs more, and low ones elsewhere."""
     gaps = {c: given.get(c, 0) - right.get(c, 0) for c in right.keys() | given.keys()}
     sign = 1 if sum(gaps.values()) >= 0 else -1

@@ -2,7 +2,7 @@
 
 from poolsmith.core.pool import Pool
 from poolsmith.rewrite.rules import arithmetic, borders, cascades, layouts, sampling
-from poolsmith.rewrite.rules.proposal import Rule
+from poolsmith.rewrite.rules.proposal import Rule, Trouble
 
 _GENERAL: dict[str, Rule] = {
     "trim": borders.trim,
@@ -15,6 +15,7 @@ _GENERAL: dict[str, Rule] = {
     "border regions": borders.border_regions,
     "adaptive as slices": borders.adaptive_as_slices,
     "phases": sampling.phases,
+    "phases by reshape": sampling.phases_by_reshape,
     "as 2-D": layouts.as_two_axes,
     "stacked taps": layouts.stack_taps,
     "refold": layouts.refold,
@@ -23,10 +24,12 @@ _GENERAL: dict[str, Rule] = {
 }
 
 
-def rules_for(pool: Pool) -> dict[str, Rule]:
+def rules_for(pool: Pool, trouble: Trouble) -> dict[str, Rule]:
     """The rules to try, by name. Most take a usual layout and no empty window for granted."""
     if not layouts.has_batch_and_channels(pool):
         return {"batch and channels": layouts.batch_and_channels}
     if any(windows.empty() for windows in pool.windows):
         return {"empty windows": borders.empty_windows}
+    if len(pool.axes) == 1 and trouble.about("rank"):
+        return {"as 2-D": layouts.as_two_axes}
     return _GENERAL

@@ -8,7 +8,14 @@ from dataclasses import replace
 from poolsmith.core.pool import Max, Norm, Pool
 from poolsmith.core.windows import Sliding, Windows, sliding
 from poolsmith.rewrite.graph import Graph
-from poolsmith.rewrite.rules.proposal import MOST_PIECES, Sketch, Trouble, neutral, slidings
+from poolsmith.rewrite.rules.proposal import (
+    MOST_PIECES,
+    Sketch,
+    Trouble,
+    is_padded,
+    neutral,
+    slidings,
+)
 
 
 def empty_windows(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
@@ -62,7 +69,10 @@ def explicit_padding(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
 
 def border_regions(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
     """Pool each border window and the interior apart, unpadded, and concatenate."""
-    if any(w.before > 0 or w.after > 0 for w in slidings(pool)):
+    # A maximum's padding can stay, or be written out, unless the padding is what is wrong.
+    other_ways = isinstance(pool.reduction, Max) and pool.numbering is None
+    at_fault = trouble.about("pad", "padding", "pad_reaches_kernel")
+    if any(map(is_padded, slidings(pool))) and (at_fault or not other_ways):
         yield from _by_regions(pool)
 
 
@@ -93,7 +103,9 @@ def _runs(w: Windows) -> Iterator[range]:
     start = 0
     while start < w.count:
         stop = start + 1
-        if _is_whole(w, start):
+        if isinstance(w, Sliding) and _is_whole(w, start):
+            stop = min((w.size + w.before - w.span) // w.stride + 1, w.count)
+        elif _is_whole(w, start):
             while stop < w.count and _continues(w, start, stop):
                 stop += 1
         yield range(start, stop)

@@ -28,7 +28,11 @@ _Stages = tuple[Windows, Windows]
 def per_axis(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
     """Pool the outermost axis apart from the others."""
     pooled = [n for n, w in enumerate(pool.windows) if not is_unpooled(w)]
-    if splits(pool) and len(pooled) > 1 and trouble.about("rank", "kernel_area", "adaptive"):
+    if (
+        splits(pool)
+        and len(pooled) > 1
+        and trouble.about("rank", "kernel_area", "adaptive", "dilation")
+    ):
         yield _two_pools(
             pool,
             [

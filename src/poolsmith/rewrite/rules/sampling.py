@@ -4,10 +4,19 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from poolsmith.core.pool import Max, Pool
-from poolsmith.core.windows import Sliding, ceil_div, same_pads
+from poolsmith.core.pool import Max, Pool, resized
+from poolsmith.core.windows import Sliding, ceil_div, same_pads, sliding
 from poolsmith.rewrite.graph import Graph
-from poolsmith.rewrite.rules.proposal import Sketch, Trouble, divisors_of, neutral, slidings
+from poolsmith.rewrite.rules.proposal import (
+    Pending,
+    Sketch,
+    Trouble,
+    divisors_of,
+    is_unpooled,
+    neutral,
+    slidings,
+    unpooled,
+)
 
 _MOST_PHASES = 256
 _Denser = tuple[Sliding, range]
@@ -75,6 +84,27 @@ def phases(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
         (x,) = sketch.pool(x, pool, [*windows[:n], phase, *windows[n + 1 :]])
         parts.append(sketch.pad(x, {axis: (0, longest - phase.count)}, neutral(pool)))
     yield sketch.graph(sketch.slice(sketch.interleave(parts, axis), {axis: range(w.count)}))
+
+
+def phases_by_reshape(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Fold a dilated axis into rows of one dilation each: its phases are then the columns."""
+    pooled = [(a, w) for a, w in zip(pool.axes, slidings(pool), strict=False) if not is_unpooled(w)]
+    if len(pooled) != 1 or pool.numbering is not None or not trouble.about("dilation"):
+        return
+    ((axis, w),) = pooled
+    if (w.stride, w.before, w.after) != (1, 0, 0):
+        return
+    sketch, rows = Sketch(pool), sliding(ceil_div(w.size, w.dilation), w.kernel)
+    x = sketch.pad(0, {axis: (0, -w.size % w.dilation)}, neutral(pool))
+    outer, inner = math.prod(pool.shape[1:axis]), math.prod(pool.shape[axis + 1 :]) * w.dilation
+    shape = (pool.shape[0], outer, rows.size, inner)
+    if pool.axes[0] == 1:
+        folded = replace(pool, shape=shape, axes=(1, 2), windows=(unpooled(outer), rows))
+    else:
+        folded = replace(pool, shape=shape, axes=(2, 3), windows=(rows, unpooled(inner)))
+    x = sketch.add(Pending(folded), sketch.reshape(x, shape))
+    x = sketch.reshape(x, resized(pool.shape, [axis], [rows.count * w.dilation]))
+    yield sketch.graph(sketch.slice(x, {axis: range(w.count)}))
 
 
 def _phase(w: Sliding, outputs: range) -> tuple[range, Sliding]:
