@@ -18,8 +18,6 @@ from poolsmith.npu.commands import ELEMENTS, Pooling
 from poolsmith.npu.fixed_point import scaling
 from poolsmith.npu.routine import Writer
 
-_STEPS = frozenset({"pad", "slice", "concat", "reshape", "transpose"})
-
 
 class Value(NamedTuple):
     """An array of a routine, and by how many steps it may differ from the true one."""
@@ -82,7 +80,7 @@ def _windows(writer: Writer, pool: Pool, x: Array) -> Value:
 
 @lru_cache(16)
 def _target(chip: Chip) -> rewrite.Target:
-    """The family's rules, with this chip's numbers."""
+    """The family's rules with this chip's numbers, and no constant map: it would cost DMA."""
     family = rewrite.load_target("cv183x")
     own = {"pad": chip.limits.pad, "stride": chip.limits.stride}
     limits = tuple(
@@ -91,7 +89,7 @@ def _target(chip: Chip) -> rewrite.Target:
         else limit
         for limit in family.limits
     )
-    return replace(family, name=chip.name, steps=_STEPS, limits=limits)
+    return replace(family, name=chip.name, steps=family.steps - {"scale"}, limits=limits)
 
 
 @lru_cache(256)
