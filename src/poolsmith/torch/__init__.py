@@ -6,5 +6,6 @@ import_extra("torch", "torch")
 
 from poolsmith.torch import functional, nn  # noqa: E402
 from poolsmith.torch._accelerate import accelerate, accelerated  # noqa: E402
+from poolsmith.torch._export import exportable  # noqa: E402
 
-__all__ = ["accelerate", "accelerated", "functional", "nn"]
+__all__ = ["accelerate", "accelerated", "exportable", "functional", "nn"]

@@ -1,0 +1,107 @@
+"""Models whose pools survive `torch.onnx.export`."""
+
+import copy
+import functools
+import importlib
+import inspect
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import Module
+from torch.overrides import TorchFunctionMode
+
+from poolsmith.core.errors import NoExactAnswerError
+from poolsmith.torch import functional
+from poolsmith.torch._accelerate import BUILTINS, check_model
+
+_Model = TypeVar("_Model", bound=Module)
+
+
+def exportable(model: _Model) -> _Model:
+    """`torch.onnx.export(exportable(model), ...)`: standard ONNX, with the model's values.
+
+    The result shares its submodules and weights with `model`, and runs as it does. While it is
+    exported, each pool, whether a module or a function call, becomes its proven rewrite.
+    """
+    check_model(model)
+    if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
+        raise TypeError("model holds TorchScript, whose pools are hidden: pass the Python model")
+    # Registers the translation, which the exporter looks up before it traces the model.
+    importlib.import_module("poolsmith.torch._onnx")
+    twin = copy.copy(model)
+    twin.forward = functools.wraps(twin.forward)(functools.partial(_forward, twin.forward))
+    return twin
+
+
+def _forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    if not (torch.compiler.is_exporting() or torch.onnx.is_in_onnx_export()):
+        return forward(*args, **kwargs)
+    with _Exporting():
+        return forward(*args, **kwargs)
+
+
+class _Exporting(TorchFunctionMode):
+    def __torch_function__(
+        self,
+        func: Callable[..., Any],
+        types: Sequence[type],
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+    ) -> Any:
+        if func not in BUILTINS:
+            return func(*args, **(kwargs or {}))
+        name, implied = BUILTINS[func]
+        call = inspect.signature(getattr(functional, name)).bind(*args, **(kwargs or {}))
+        keywords = {**call.arguments, **implied}
+        x = keywords.pop("input")
+        if x.is_quantized:
+            return func(*args, **(kwargs or {}))
+        if name.startswith("fractional"):
+            raise NoExactAnswerError(
+                f"cannot export {name}: its windows are random and differ from plane to plane, "
+                f"which no ONNX pool can say; use adaptive_max_pool{name[-2:]}"
+            )
+        return (_unpool if name.startswith("max_unpool") else _pool)(name, x, **keywords)
+
+
+def _pool(name: str, x: Tensor, **keywords: Any) -> Any:
+    from poolsmith.torch._onnx import exported_pool  # slow to import, and needed only here
+
+    if keywords.get("norm_type") in (math.inf, -math.inf):
+        sign = math.copysign(1, keywords.pop("norm_type"))
+        return sign * _pool(f"max_pool{name[-2:]}", sign * x.abs(), **keywords)
+    rank = int(name[-2])
+    if name.startswith("adaptive") and not keywords.get("return_indices"):
+        # A reduction of a whole axis holds at any length, where a window would fix it.
+        sizes = _each(keywords["output_size"], rank)
+        whole = [a - rank for a, n in enumerate(sizes) if type(n) is int and n == 1]
+        if whole:
+            x = (torch.amax if "max" in name else torch.mean)(x, whole, keepdim=True)
+        if len(whole) + sum(n is None for n in sizes) == rank:
+            return x
+    if x.dim() == rank + 1:
+        outputs = [y.squeeze(0) for y in exported_pool(name, x.unsqueeze(0), keywords)]
+    else:
+        outputs = exported_pool(name, x, keywords)
+    return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def _unpool(name: str, x: Tensor, indices: Tensor, **keywords: Any) -> Tensor:
+    """The scatter of the rewrite rules, in PyTorch's operators, where sizes may stay dynamic."""
+    rank = int(name[-2])
+    size = keywords.get("output_size")
+    if size is None:
+        kernel = keywords["kernel_size"]
+        window = kernel, keywords.get("stride") or kernel, keywords.get("padding", 0)
+        each = [_each(value, rank) for value in window]
+        size = [(n - 1) * s + k - 2 * p for n, k, s, p in zip(x.shape[-rank:], *each, strict=True)]
+    planes, size = x.shape[:-rank], size[-rank:]
+    zeros = x.new_zeros((*planes, math.prod(size)))
+    return zeros.scatter(-1, indices.flatten(-rank), x.flatten(-rank)).reshape(*planes, *size)
+
+
+def _each(value: Any, rank: int) -> Sequence[Any]:
+    return value if isinstance(value, Sequence) else (value,) * rank
