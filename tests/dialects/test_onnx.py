@@ -35,7 +35,7 @@ def test_conformance(conformance_cases, engine):
         result = engine(op)(*inputs, return_indices=len(outputs) == 2)
         for got, want in zip(result if len(outputs) == 2 else [result], outputs, strict=True):
             assert (got.shape, got.dtype) == (want.shape, want.dtype), case.name
-            np.testing.assert_allclose(got, want, rtol=1e-4, atol=1e-6, err_msg=case.name)
+            np.testing.assert_allclose(got, want, case.rtol, case.atol, err_msg=case.name)
 
 
 def test_overhang_counts_only_when_asked(engine):

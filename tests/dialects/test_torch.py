@@ -125,11 +125,12 @@ def test_fractional(rank, dtype):
         for call in (op, op.reference):
             torch.testing.assert_close(call(x, return_indices=True), want, rtol=0, atol=0)
             torch.testing.assert_close(call(x), want[0], rtol=0, atol=0)
-        torch.testing.assert_close(op.backward(torch.ones_like(want[0]), x), gradient)
+        routed = op.backward(torch.ones_like(want[0]), x, indices=want[1])
+        torch.testing.assert_close(routed, gradient)
 
 
 def test_fractional_windows_are_drawn_afresh_without_samples():
-    op = ps.parse("torch.fractional_max_pool2d_with_indices(2, output_size=7)")
+    op = ps.parse("torch.fractional_max_pool2d_with_indices(2, output_size=8)")
     x = np.arange(20 * 400, dtype=np.float32).reshape(1, 20, 20, 20)
     (values, first), (_, second) = op(x), op(x)
     assert not np.array_equal(first, second)

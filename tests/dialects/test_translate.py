@@ -11,17 +11,15 @@ import poolsmith as ps
 from poolsmith.dialects.registry import DIALECTS
 from tests.dialects.test_recorded import CASES, operator_of
 
-CHANNELS_LAST = ("tensorflow", "tflite", "tosa", "acl")
+
+def channel_axis(op, shape):
+    return -1 if op._describe(shape).axes[0] == 1 else 1
 
 
 def agrees(source, result, x, **quants):
     """Whether a translation gives the source's values, each in its own layout."""
     want = source.reference(x, **quants)
-    first_axis = source._describe(x.shape).axes[0]
-    ours, theirs = (
-        (-1 if first_axis == 1 else 1),
-        (-1 if str(result).startswith(CHANNELS_LAST) else 1),
-    )
+    ours, theirs = channel_axis(source, x.shape), channel_axis(result, result.input_shape)
     moved = np.moveaxis(x, ours, theirs)
     assert moved.shape == result.input_shape
     got = np.moveaxis(result.reference(moved), theirs, ours)

@@ -12,7 +12,7 @@ from poolsmith.api import intake
 from poolsmith.core.cache import BoundedCache
 from poolsmith.core.dtypes import Array, Shape, element_type
 from poolsmith.core.errors import PoolingError
-from poolsmith.core.operations import Gradient, Operation
+from poolsmith.core.operations import Fractional, Gradient, Operation
 from poolsmith.core.pool import Pool, Spec
 from poolsmith.core.quant import Quant
 from poolsmith.dialects.definition import Call, Definition
@@ -186,6 +186,10 @@ class Operator:
     def _backward(self, specs: Sequence[Spec]) -> Operation:
         has_indices = len(specs) == 3
         pool = self._describe(*specs[0], return_indices=has_indices)
+        if isinstance(pool, Fractional):
+            if not has_indices:
+                raise PoolingError("a fractional pool's backward needs the forward call's indices")
+            pool = pool.stand_in()
         if not isinstance(pool, Pool):
             raise PoolingError(f"{self} has no backward: only max, average and Lp pools do")
         if has_indices and pool.numbering is None:

@@ -39,8 +39,7 @@ def mismatch(a: Pool, b: Pool, names: Names) -> Mismatch | None:
 
     The pools have one kind of reduction and equal pooled lengths, in any two layouts.
     """
-    anchor = [_first_with_cells(windows) for windows in a.windows]
-    suspects = [tuple(anchor)]
+    suspects = [tuple(map(_first_with_cells, pool.windows)) for pool in (a, b)]
     for axis, (ours, theirs) in enumerate(zip(a.windows, b.windows, strict=True)):
         firsts = [first_differing(a, b, axis), *(run.start for run in ours.empty())]
         if a.brink is not None or b.brink is not None:
@@ -53,6 +52,12 @@ def mismatch(a: Pool, b: Pool, names: Names) -> Mismatch | None:
         if reason := _at_cell(a, b, at, names) or _in_formula(a, b, names):
             return Mismatch(resized((0,) * len(a.shape), a.axes, at), reason)
     return None
+
+
+def cell_mismatch(a: Pool, b: Pool, names: Names) -> Mismatch | None:
+    """The first output that differs in its cells, whatever is computed from them."""
+    a, b = (Pool(p.shape, p.dtype, p.axes, p.windows, Max(), empty=0) for p in (a, b))
+    return mismatch(a, b, names)
 
 
 def first_differing(a: Pool, b: Pool, axis: int) -> int | None:
@@ -134,14 +139,14 @@ def _at_cell(a: Pool, b: Pool, at: Shape, names: Names) -> str | None:
         sizes = ("x".join(str(w.count) for w in pool.windows) for pool in (a, b))
         equal = all(ours.count == theirs.count for ours, theirs, _ in axes)
         return None if equal else f"exists in only one: the output is {each(*sizes)}"
+    if not any(all(w.cells(o) for w, o in zip(p.windows, at, strict=True)) for p in (a, b)):
+        x, y = _of_empty(a, at), _of_empty(b, at)
+        same = x == y or (math.isnan(x) and math.isnan(y))
+        return None if same else f"holds no input cell, and is {each(f'{x:g}', f'{y:g}')}"
     for axis, (ours, theirs, o) in zip(a.axes, axes, strict=True):
         if ours.cells(o) != theirs.cells(o):
             read = each(cells_text(ours.cells(o)), cells_text(theirs.cells(o)))
             return f"reads other cells of axis {axis}: {read}"
-    if not all(ours.cells(o) for ours, _, o in axes):
-        x, y = _of_empty(a, at), _of_empty(b, at)
-        same = x == y or (math.isnan(x) and math.isnan(y))
-        return None if same else f"holds no input cell, and is {each(f'{x:g}', f'{y:g}')}"
     if not isinstance(a.reduction, Max) and divisor_at(a, at) != divisor_at(b, at):
         return f"is divided by {each(divisor_at(a, at), divisor_at(b, at))}"
     return None

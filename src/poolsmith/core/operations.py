@@ -9,7 +9,7 @@ import numpy as np
 from poolsmith.core.dtypes import DType, Shape, is_float
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.pool import Max, Norm, Numbering, Pool, Spec, resized
-from poolsmith.core.windows import PerPlane, Sliding
+from poolsmith.core.windows import PerPlane, Sliding, adaptive
 
 
 @dataclass(frozen=True)
@@ -186,6 +186,11 @@ class Fractional:
     def outputs(self) -> tuple[Spec, ...]:
         shape = resized(self.shape, self.axes, [windows.count for windows in self.windows])
         return (Spec(shape, self.dtype), Spec(shape, np.dtype("int64")))[: 1 + self.indexed]
+
+    def stand_in(self) -> Pool:
+        """A pool with these shapes and indices, which is all that a gradient by indices reads."""
+        windows = tuple(adaptive(w.size, w.count) for w in self.windows)
+        return Pool(self.shape, self.dtype, self.axes, windows, Max(), numbering=Numbering())
 
 
 Operation: TypeAlias = Pool | Unpool | Gradient | Mask | Unmask | Totals | Fractional

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 from poolsmith.core import checks
 from poolsmith.core.dtypes import Shape, is_float
 from poolsmith.core.errors import PoolingError
-from poolsmith.core.pool import Pool
+from poolsmith.core.pool import Pool, resized
 from poolsmith.core.windows import DivisorRule, SizeRule, Sliding, same_pads, sliding
 
 Pads = tuple[int, int]
@@ -105,5 +105,23 @@ def dividing_by_zero(pool: Pool) -> Pool:
     return replace(pool, brink=math.nan)
 
 
-def has_empty_windows(pool: Pool) -> bool:
-    return any(windows.empty() for windows in pool.windows)
+def first_empty(pool: Pool) -> str | None:
+    """Where the first window that holds no input cell is, if there is one."""
+    return _earliest([next((run.start for run in w.empty()), None) for w in pool.windows])
+
+
+def first_reaching(pool: Pool, pads: Sequence[Pads]) -> str | None:
+    """Where the first window that reaches beyond these pads is, if there is one."""
+    firsts = []
+    for windows, (before, after) in zip(pool.windows, pads, strict=True):
+        end = windows.size + after
+        o = 0 if windows.taps(0).start < -before else windows.readers(range(end, end)).start
+        firsts.append(o if o < windows.count else None)
+    return _earliest(firsts)
+
+
+def _earliest(firsts: Sequence[int | None]) -> str | None:
+    """The first cell of a plane to have, along some axis, that axis's entry as its coordinate."""
+    corner = (0,) * len(firsts)
+    cells = [resized(corner, [axis], [o]) for axis, o in enumerate(firsts) if o is not None]
+    return f"first at output cell {min(cells)} of each plane" if cells else None

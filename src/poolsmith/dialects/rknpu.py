@@ -55,11 +55,10 @@ class RknpuPool(Definition):
     def doubts(self, call: Call) -> Doubts:
         pool, doubts = self.outline(call), Doubts()
         average = isinstance(pool.reduction, Mean)
-        ends = ((w, o) for w in pool.windows for o in (0, w.count - 1))
-        if average and any(w.cells(o) != w.taps(o) for w, o in ends):
-            doubts["values"] = "RKNPU's divisor for a window that reaches past the input"
-        elif common.has_empty_windows(pool):
-            doubts["values"] = "RKNPU's result for a window that holds no input cell"
+        if average and (where := common.first_reaching(pool, [(0, 0)] * 2)):
+            doubts["values"] = f"RKNPU's divisor for a window that reaches past the input ({where})"
+        elif where := common.first_empty(pool):
+            doubts["values"] = f"RKNPU's result for a window that holds no input cell ({where})"
         if not is_float(call.dtype) and (average or pool.rounding.ratio != 1):
             doubts["rounding"] = "RKNPU's integer rounding"
         return doubts
@@ -73,6 +72,8 @@ class RknpuPool(Definition):
     def spellings(cls, pool: Pool, axes: Sequence[Axis]) -> Iterator[Attributes]:
         if isinstance(pool.reduction, Norm) or len(axes) != 2:
             return
+        pairs = zip(axes, pool.windows, strict=True)
+        is_global = all(axis == Axis(w.size, w.size) for axis, w in pairs)
         for round_type in ("ROUND_FLOOR", "ROUND_CEIL"):
             yield {
                 "pool_type": "POOLING_MAX" if isinstance(pool.reduction, Max) else "POOLING_AVG",
@@ -80,6 +81,7 @@ class RknpuPool(Definition):
                 "stride": [axis.stride for axis in axes[::-1]],
                 "pad": common.flat_pads(axes[::-1]),
                 "round_type": round_type,
+                "global_pooling": is_global,
             }
 
 

@@ -81,7 +81,10 @@ def _shapes(windows: Windows, given: Axis) -> Iterator[tuple[int, int, int, int]
     dilation = max((c.step for c in (first, final) if len(c) > 1), default=1)
     second, penult = windows.cells(min(1, last)), windows.cells(max(last - 1, 0))
     least = max(final[0], size - 1 - first[-1])
-    strides = [given.stride, second.stop - first.stop, final.start - penult.start, least, size, 1]
+    # The shortest stride at which equal pads on both sides give this many windows.
+    even = abs(size - 1 - first[-1] - final[0]) + 1
+    seen = second.stop - first.stop, final.start - penult.start
+    strides = [given.stride, *seen, least, even, size, 1]
     for stride in dict.fromkeys(stride for stride in strides if stride > 0):
         before = last * stride - final[0]
         kernel = (first[-1] + before) // dilation + 1

@@ -10,7 +10,7 @@ from poolsmith.core.windows import Sliding
 from poolsmith.dialects.definition import Call, Definition
 from poolsmith.dialects.registry import DIALECTS
 from poolsmith.dialects.spelling import Attempt, as_given, attempts
-from poolsmith.dialects.translate import kind_of, remaining, translate, unconfirmed
+from poolsmith.dialects.translate import kind_of, objection, remaining, translate
 
 
 class Finding(NamedTuple):
@@ -48,12 +48,12 @@ def _finding(own: Attempt, dialect: str, call: Call) -> Finding:
     if not taken:
         return Finding(dialect, "refused", None, [str(tried[0])])
     attempt = min(taken, key=lambda a: _distance(pool, a.pool))
-    lost = " or ".join(_lost(pool, attempt.pool))
-    counts = [[windows.count for windows in p.windows] for p in (pool, attempt.pool)]
-    if "values" in attempt.doubts and counts[0] == counts[1]:
-        return Finding(dialect, "unconfirmed", attempt.pool, [unconfirmed(pool, attempt)])
-    if mismatch := compare.mismatch(pool, attempt.pool, names):
-        note = f"cannot take {lost}, so {mismatch}" if lost else str(mismatch)
+    reason = objection(own, attempt, names)
+    if isinstance(reason, str):
+        return Finding(dialect, "unconfirmed", attempt.pool, [reason])
+    if reason:
+        lost = " or ".join(_lost(pool, attempt.pool))
+        note = f"cannot take {lost}, so {reason}" if lost else str(reason)
         return Finding(dialect, "differs", attempt.pool, [note])
     notes = [difference.text for difference in remaining(own, attempt, names)]
     return Finding(dialect, "same", attempt.pool, notes)

@@ -11,7 +11,7 @@ from poolsmith.core.dtypes import Shape
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.operations import Gradient, Operation, Unpool
 from poolsmith.core.pool import Max, Mean, Norm, Numbering, Pool, Reduction
-from poolsmith.core.windows import Sliding, sliding
+from poolsmith.core.windows import sliding
 from poolsmith.dialects import common
 from poolsmith.dialects.common import Axis, entries
 from poolsmith.dialects.definition import Attributes, Call, Definition, Doubts
@@ -93,11 +93,10 @@ class _Windowed(_Operator):
             return {"values": "TIM-VX's formula for L2"}
         if self._type == "AVG":
             axes = common.resolved(self._axes(), self._spatial(call.shape)[1], self.padding)
-            pairs = zip(pool.windows, axes, strict=True)
-            if any(isinstance(w, Sliding) and w.after > axis.pads[1] for w, axis in pairs):
-                return {"values": "TIM-VX's AVG divisor for a window that CEILING lets overhang"}
-        elif common.has_empty_windows(pool):
-            return {"values": "TIM-VX's result for a window that holds no input cell"}
+            if where := common.first_reaching(pool, [axis.pads for axis in axes]):
+                return {"values": f"TIM-VX's AVG divisor for a window that overhangs ({where})"}
+        elif where := common.first_empty(pool):
+            return {"values": f"TIM-VX's result for a window that holds no input cell ({where})"}
         return {}
 
     @classmethod

@@ -4,6 +4,7 @@ Dialects only propose attributes. Each proposal is described as any operator is,
 `core.compare` finds no output that differs.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -40,19 +41,24 @@ def translate(source: Definition, dialect: str, call: Call) -> Translated:
     if not isinstance(pool, Pool):
         raise NoExactAnswerError(f"{failure}: only max, average and Lp pools are translated")
     own = Attempt(source, pool, source.doubts(call))
-    if "values" in own.doubts:
-        raise NoExactAnswerError(f"{failure}, provably: {unconfirmed(pool, own)}")
+    if doubt := own.doubts.get("values"):
+        raise NoExactAnswerError(f"{failure}, provably: {doubt} is unconfirmed")
     names = source.dialect, dialect
     near = []
     for attempt in _proposals(dialect, pool, call):
-        mismatch = compare.mismatch(pool, attempt.pool, names)
-        if mismatch is None and "values" not in attempt.doubts:
-            return Translated(
-                attempt.definition, attempt.pool.shape, remaining(own, attempt, names)
-            )
+        if (reason := objection(own, attempt, names)) is None:
+            shape = attempt.pool.shape
+            return Translated(attempt.definition, shape, remaining(own, attempt, names))
         if not attempt.definition.adapts:  # which is near to nothing but adaptive windows
-            near.append((attempt, mismatch))
+            near.append((attempt, reason))
     raise NoExactAnswerError(f"{failure}: {_why_not(pool, call, near, names)}")
+
+
+def objection(source: Attempt, target: Attempt, names: Names) -> Mismatch | str | None:
+    """A counterexample, or else a doubt that bars a proof. Neither rests on what is unconfirmed."""
+    if doubt := source.doubts.get("values") or target.doubts.get("values"):
+        return compare.cell_mismatch(source.pool, target.pool, names) or f"{doubt} is unconfirmed"
+    return compare.mismatch(source.pool, target.pool, names)
 
 
 def remaining(source: Attempt, target: Attempt, names: Names) -> list[Difference]:
@@ -62,18 +68,6 @@ def remaining(source: Attempt, target: Attempt, names: Names) -> list[Difference
         found = [d for d in found if not d.text.startswith("integer rounding")]
         found.append(Difference(f"integer rounding: {doubt} is unconfirmed", integer=True))
     return found
-
-
-def unconfirmed(pool: Pool, attempt: Attempt) -> str:
-    """The attempt's doubt, with the first output of `pool` whose window is cut short."""
-    cut = [
-        resized((0,) * len(pool.shape), [axis], [o])
-        for axis, w in zip(pool.axes, attempt.pool.windows, strict=True)
-        for o in (0, w.readers(range(w.size, w.size)).start)
-        if o < w.count and w.cells(o) != w.taps(o)
-    ]
-    where = f" (padding is first read at output cell {min(cut)})" if cut else ""
-    return f"{attempt.doubts['values']} is unconfirmed{where}"
 
 
 def _proposals(dialect: str, pool: Pool, call: Call) -> Iterator[Attempt]:
@@ -98,7 +92,7 @@ def _best_for_axis(dialect: str, pool: Pool, call: Call, axis: int) -> dict[int,
     shape = resized(pool.shape, pool.axes, [w.size for w in windows])
     alone = replace(pool, shape=shape, windows=tuple(windows))
     suited: dict[int, dict[int, Axis]] = defaultdict(dict)
-    nearest: dict[int, tuple[tuple[bool, int], Axis]] = {}
+    nearest: dict[int, tuple[tuple[float, bool], Axis]] = {}
     for form in alternatives(pool.windows[axis]):
         axes = [form if a == axis else Axis() for a in range(len(windows))]
         for way, attempt in enumerate(attempts(dialect, alone, call, axes)):
@@ -108,10 +102,8 @@ def _best_for_axis(dialect: str, pool: Pool, call: Call, axis: int) -> dict[int,
             differing = compare.first_differing(alone, attempt.pool, axis)
             if differing is None and "values" not in attempt.doubts:
                 suited[way].setdefault(theirs.divisor(0), form)
-            merit = (
-                theirs.count == windows[axis].count,
-                theirs.count if differing is None else differing,
-            )
+            agreed = math.inf if differing is None else differing
+            merit = agreed, theirs.count == windows[axis].count
             if way not in nearest or merit > nearest[way][0]:
                 nearest[way] = merit, form
     best = {way: list(suited[way].values()) or [form] for way, (_, form) in nearest.items()}
@@ -119,7 +111,7 @@ def _best_for_axis(dialect: str, pool: Pool, call: Call, axis: int) -> dict[int,
 
 
 def _why_not(
-    pool: Pool, call: Call, near: list[tuple[Attempt, Mismatch | None]], names: Names
+    pool: Pool, call: Call, near: list[tuple[Attempt, Mismatch | str]], names: Names
 ) -> str:
     literal = list(attempts(names[1], pool, call, [as_given(w) for w in pool.windows]))
     if not literal:
@@ -129,15 +121,18 @@ def _why_not(
     if not near:
         return refusal
 
-    def merit(pair: tuple[Attempt, Mismatch | None]) -> tuple[bool, bool, bool, Shape]:
-        theirs, mismatch = pair[0].pool, pair[1]
+    def merit(pair: tuple[Attempt, Mismatch | str]) -> tuple[bool, bool, Shape, bool]:
+        theirs, reason = pair[0].pool, pair[1]
         counts = [w.count for w in theirs.windows] == [w.count for w in pool.windows]
-        cells = replace(pool, reduction=Max()), replace(theirs, reduction=Max())
-        alike = all(compare.first_differing(*cells, a) is None for a in range(len(pool.axes)))
-        return mismatch is None, alike, counts, mismatch.cell if mismatch else ()
+        alike = compare.cell_mismatch(pool, theirs, names) is None
+        return (
+            isinstance(reason, str),
+            alike,
+            () if isinstance(reason, str) else reason.cell,
+            counts,
+        )
 
-    attempt, mismatch = max(near, key=merit)
-    reason = mismatch or unconfirmed(pool, attempt)
+    attempt, reason = max(near, key=merit)
     nearest = f"{reason}. The nearest is {to_text(attempt.definition)}"
     return f"{nearest}; {refusal}" if refusal else nearest
 
