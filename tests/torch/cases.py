@@ -13,6 +13,7 @@ _FAMILIES = [
     ("adaptive_max_pool", {"output_size": 4}),
     ("adaptive_max_pool", {"output_size": 2, "return_indices": True}),
     ("adaptive_avg_pool", {"output_size": 4}),
+    ("fractional_max_pool", {"kernel_size": 2, "output_size": 3}),
     ("fractional_max_pool", {"kernel_size": 2, "output_size": 3, "return_indices": True}),
     ("max_unpool", {"kernel_size": 2}),
 ]

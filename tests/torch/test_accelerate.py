@@ -111,6 +111,14 @@ def test_hooks_keep_working_and_can_be_removed():
     assert_close(model(X), F.max_pool2d(X * 2, 2))
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_wrapped_and_scripted_parts_stay_whole(launched):
+    wrapped = torch.compile(nn.MaxPool2d(2), backend="eager")
+    model = pt.accelerate(nn.Sequential(wrapped, torch.jit.script(nn.AvgPool2d(2))))
+    assert_close(model(X), F.avg_pool2d(F.max_pool2d(X, 2), 2))
+    assert len(launched) == 1
+
+
 def test_only_a_module_can_be_accelerated():
     with pytest.raises(TypeError, match=r"model is a dict: it must be a torch\.nn\.Module"):
         pt.accelerate({})
@@ -164,6 +172,16 @@ def test_the_context_takes_other_spellings_and_nests(launched):
         ]
     assert len(launched) == len(results)
     assert_close(results, [F.max_pool2d(X, 2)] * len(results))
+
+
+def test_the_context_takes_the_spellings_that_always_give_indices(launched):
+    def pools():
+        return torch.max_pool1d_with_indices(X[0], [2]), torch.adaptive_max_pool1d(X[0], [4])
+
+    with pt.accelerated():
+        found = pools()
+    assert_close(found, pools())
+    assert launched == [2, 2]
 
 
 def test_the_context_ends_on_an_error_and_spares_other_threads(launched):

@@ -86,6 +86,9 @@ def test_images_at_a_fixed_size(dynamo):
         lambda x: F.lp_pool2d(x, 1, 2),
         lambda x: F.avg_pool2d(x, x.size()[2:]),
         lambda x: F.adaptive_max_pool2d(x[0], 3),
+        lambda x: F.adaptive_avg_pool2d(x, (None, None)),
+        lambda x: F.adaptive_max_pool2d(F.pad(x, (1, 2, 0, 1)), 5),
+        lambda x: (lambda y: F.avg_pool2d(y, y.shape[2:]))(F.pad(x, (1, 2, 0, 1))),
         unpooled(2, 2),
         unpooled(2, 3, 1, 1, sized=False),
     )
@@ -113,6 +116,8 @@ def test_a_dynamic_batch_restricts_nothing(dynamo):
         nn.AdaptiveMaxPool2d((4, 3)),
         nn.AdaptiveAvgPool2d(3),
         nn.AvgPool2d(3, 2, 1, ceil_mode=True),
+        lambda x: F.avg_pool2d(x, (x.size(2), x.size(-1) // 3)),
+        lambda x: F.interpolate(x, (4, 3), mode="area"),
         unpooled(2, 2),
     )
     check(model, [(2, 3, 11, 10), (5, 3, 11, 10)], dynamo, dynamic=[0])
@@ -139,10 +144,13 @@ def test_dynamic_sizes(dynamo):
     ("pool", "reason"),
     [
         (nn.AdaptiveAvgPool2d(3), r"adaptive_avg_pool2d\(output_size=3\) .*dynamic, dynamic\): "),
+        (lambda x: F.interpolate(x, (3, 3), mode="area"), "depends on a dynamic length"),
+        (lambda x: F.adaptive_max_pool2d(F.pad(x, (1, 1)), 2), "depends on a dynamic length"),
         (lambda x: F.avg_pool2d(x, x.shape[2:]), "computed from a dynamic size"),
+        (lambda x: F.avg_pool2d(x, x.size(-1) // 2), "computed from a dynamic size"),
         (nn.FractionalMaxPool2d(2, 3), "its windows are random"),
     ],
-    ids=["adaptive", "computed", "fractional"],
+    ids=["adaptive", "area", "padded", "whole", "half", "fractional"],
 )
 def test_what_cannot_be_exact_is_refused(pool, reason, dynamo):
     with pytest.raises((ValueError, torch.onnx.OnnxExporterError), match=reason):

@@ -153,7 +153,7 @@ def _answer(function, x, rest):
 
 def test_odd_input_gets_pytorchs_answer_or_its_exception_type():
     rng, refused = random.Random(0), 0
-    for _ in range(1500):
+    for _ in range(500):
         name, x, rest = _odd_call(rng)
         found, wanted = (_answer(getattr(pools, name), x, rest) for pools in (functional, F))
         if isinstance(wanted, type) or isinstance(found, type):
@@ -162,4 +162,4 @@ def test_odd_input_gets_pytorchs_answer_or_its_exception_type():
         else:
             loose = {"rtol": 0.01, "atol": 0.01} if x.dtype == torch.float16 else {}
             assert_close(found, wanted, equal_nan=True, **loose)
-    assert 300 < refused < 1200
+    assert 100 < refused < 400

@@ -1,5 +1,7 @@
 """The registered operators: PyTorch's checks of them, and its features on top of them."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
@@ -13,14 +15,37 @@ every_case = pytest.mark.parametrize(("name", "keywords"), CASES, ids=IDS)
 
 
 @every_case
-def test_first_and_second_derivatives(name, keywords):
+@pytest.mark.parametrize("watcher", [nullcontext, Recorded], ids=["direct", "dispatched"])
+def test_first_and_second_derivatives(name, keywords, watcher):
     x, rest = arguments(name, keywords, torch.float64, planes=(1, 2))
 
     def call(x):
         return first(getattr(functional, name)(x, **rest))
 
-    assert gradcheck(call, x.requires_grad_(), fast_mode=True)
-    assert gradgradcheck(call, x, fast_mode=True)
+    with watcher():
+        assert gradcheck(call, x.requires_grad_(), fast_mode=True)
+        assert gradgradcheck(call, x, fast_mode=True)
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize(("name", "keywords"), [case for case in CASES if "2d" in case[0]])
+def test_batched_gradients(name, keywords):
+    x, rest = arguments(name, keywords, torch.float64, planes=(1, 2))
+
+    def jacobian(pools):
+        pool = getattr(pools, name)
+        return torch.autograd.functional.jacobian(
+            lambda x: first(pool(x, **rest)), x, vectorize=True
+        )
+
+    assert_close(jacobian(functional), jacobian(F))
+
+
+@pytest.mark.parametrize("name", ["max_pool2d", "avg_pool2d"])
+def test_an_output_may_be_changed_in_place(name):
+    x = torch.randn(1, 2, 6, 6, requires_grad=True)
+    results = [getattr(pools, name)(x, 2).relu_().sum() for pools in (functional, F)]
+    assert_close(*(torch.autograd.grad(y, x) for y in results))
 
 
 def test_opcheck_passes_on_every_operator():
@@ -40,16 +65,16 @@ def test_opcheck_passes_on_every_operator():
         assert set(report.values()) == {"SUCCESS"}
 
 
-@pytest.mark.parametrize("name", ["max_pool2d", "adaptive_max_pool2d"])
+@pytest.mark.parametrize("name", ["max_pool2d", "adaptive_max_pool2d", "fractional_max_pool2d"])
 def test_indices_are_computed_only_for_a_gradient(name, launched):
     x = torch.randn(1, 2, 6, 6, requires_grad=True)
-    pool = getattr(functional, name)
-    pool(x.detach(), 2)
+    pool, attributes = getattr(functional, name), (2, 2)[: 1 + name.startswith("fractional")]
+    pool(x.detach(), *attributes)
     with torch.no_grad():
-        pool(x, 2)
+        pool(x, *attributes)
     with torch.inference_mode():
-        pool(x, 2)
-    pool(x, 2)
+        pool(x, *attributes)
+    pool(x, *attributes)
     assert launched == [1, 1, 1, 2]
 
 

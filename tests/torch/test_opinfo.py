@@ -1,4 +1,11 @@
-"""Values, indices and gradients on the samples of PyTorch's own operator database."""
+"""Values, indices and gradients on the samples of PyTorch's own operator database.
+
+Its thousands of samples need hundreds of kernels, so a seeded few of each operator's are taken.
+Set POOLSMITH_ALL_SAMPLES=1 for every one.
+"""
+
+import os
+import random
 
 import pytest
 import torch
@@ -11,6 +18,13 @@ from tests.torch.cases import first
 
 OPS = [op for op in op_db if op.name.removeprefix("nn.functional.") in functional.__all__]
 MODULES = [info for info in module_db if info.module_cls.__name__ in nn.__all__]
+
+
+def _chosen(samples, most=10):
+    samples = list(samples)
+    if os.environ.get("POOLSMITH_ALL_SAMPLES") or len(samples) <= most:
+        return samples
+    return random.Random(0).sample(samples, most)
 
 
 def _outcome(function, x, *args, **kwargs):
@@ -41,7 +55,7 @@ def test_the_databases_cover_every_function():
 def test_operator_samples(op, launched):
     name = op.name.split(".")[-1]
     ours, theirs = getattr(functional, name), getattr(torch.nn.functional, name)
-    for sample in op.sample_inputs("cpu", torch.float32, requires_grad=True):
+    for sample in _chosen(op.sample_inputs("cpu", torch.float32, requires_grad=True)):
         for x in (sample.input, sample.input.detach()):
             launched.clear()
             found = _outcome(ours, x, *sample.args, **sample.kwargs)

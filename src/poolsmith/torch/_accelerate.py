@@ -1,36 +1,20 @@
 """Moving an existing model, or existing code, onto the kernels."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 import torch
 from torch.nn import Module
-from torch.overrides import TorchFunctionMode
 
 from poolsmith.torch import functional, nn
+from poolsmith.torch._interception import Intercepting
 
 _Model = TypeVar("_Model", bound=Module)
 
 _CLASSES: dict[type[Module], type[Module]] = {
     getattr(torch.nn, name): getattr(nn, name) for name in nn.__all__
 }
-
-
-def _names() -> dict[Callable[..., Any], tuple[str, dict[str, bool]]]:
-    names: dict[Callable[..., Any], tuple[str, dict[str, bool]]] = {}
-    for name in functional.__all__:
-        names[getattr(torch.nn.functional, name)] = name, {}
-        if with_indices := getattr(torch.nn.functional, f"{name}_with_indices", None):
-            names[with_indices] = name, {"return_indices": True}
-        if name.startswith("max_pool"):
-            names[getattr(torch, name)] = name, {}
-    return names
-
-
-BUILTINS = _names()
-"""Each of PyTorch's pooling functions: its name in `functional`, and the keywords it implies."""
 
 
 def accelerate(model: _Model) -> _Model:
@@ -41,14 +25,15 @@ def accelerate(model: _Model) -> _Model:
     """
     check_model(model)
     for module in model.modules():
-        if "forward" not in vars(module):
-            module.__class__ = _accelerated_class(type(module))
+        kind = _accelerated_class(type(module))
+        if kind is not type(module) and "forward" not in vars(module):
+            module.__class__ = kind
     return model
 
 
 def accelerated() -> AbstractContextManager[Any]:
     """`with accelerated(): ...`: run this thread's `torch.nn.functional` pools on the kernels."""
-    return _Accelerated()
+    return Intercepting(_call_ours)
 
 
 def check_model(model: object) -> None:
@@ -56,18 +41,8 @@ def check_model(model: object) -> None:
         raise TypeError(f"model is a {type(model).__name__}: it must be a torch.nn.Module")
 
 
-class _Accelerated(TorchFunctionMode):
-    def __torch_function__(
-        self,
-        func: Callable[..., Any],
-        types: Sequence[type],
-        args: Sequence[Any] = (),
-        kwargs: Mapping[str, Any] | None = None,
-    ) -> Any:
-        if func not in BUILTINS:
-            return func(*args, **(kwargs or {}))
-        name, implied = BUILTINS[func]
-        return getattr(functional, name)(*args, **{**(kwargs or {}), **implied})
+def _call_ours(name: str, /, *args: Any, **keywords: Any) -> Any:
+    return getattr(functional, name)(*args, **keywords)
 
 
 def _accelerated_class(kind: type[Module]) -> type[Module]:

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from poolsmith import kernels
-from poolsmith.core.dtypes import SUPPORTED, Array, DType
+from poolsmith.core.dtypes import SUPPORTED, Array, DType, Shape
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.operations import Gradient, Operation
 from poolsmith.core.pool import Spec
@@ -31,7 +31,9 @@ def spec_of(shape: Sequence[int], dtype: torch.dtype) -> Spec:
 
 def is_channels_last(x: Tensor, rank: int) -> bool:
     """Whether PyTorch takes `x`, with `rank` pooled axes, for a channels-last batch."""
-    return x.dim() == rank + 2 and suggest_memory_format(x) != torch.contiguous_format
+    if x.dim() != rank + 2 or x.stride(1) > x.stride(-1):  # spares most calls the slow, full rule
+        return False
+    return suggest_memory_format(x) != torch.contiguous_format
 
 
 def empty(x: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool) -> Tensor:
@@ -60,28 +62,23 @@ class Launch:
             (*spec_of(t.shape, t.dtype), tuple(step * t.itemsize for step in t.stride()))
             for t in (*inputs, *outputs)
         ]
-        arrays = self._arrays((*inputs, *outputs))
+        arrays = [*self._unread, *map(_view, (*inputs, *outputs), self._layouts)]
         self._run = kernels.prepare(operation, arrays[: -len(outputs)], arrays[-len(outputs) :])
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         new = inputs[0].new_empty_strided
         outputs = [new(shape, strides, dtype=dtype) for shape, strides, dtype in self._outputs]
         with kernels.threading_as(torch.get_num_threads(), _launcher):
-            self._run(*self._arrays((*inputs, *outputs)))
+            self._run(*self._unread, *map(_view, (*inputs, *outputs), self._layouts))
         return outputs
 
-    def _arrays(self, tensors: Sequence[Tensor]) -> list[Array]:
-        """Views that are valid only while the caller holds `tensors`."""
-        return self._unread + [
-            np.ndarray(shape, dtype, _memory_at(_address(tensor)), 0, strides)
-            for tensor, (shape, dtype, strides) in zip(tensors, self._layouts, strict=True)
-        ]
 
-
-def _address(tensor: Tensor) -> int:
+def _view(tensor: Tensor, layout: tuple[Shape, DType, Shape]) -> Array:
+    """An array that is valid only while the caller holds `tensor`."""
+    shape, dtype, strides = layout
     if not (address := tensor.data_ptr()) and tensor.numel():
         raise RuntimeError("the tensor has elements, but its storage has been freed")
-    return address
+    return np.ndarray(shape, dtype, _memory_at(address), 0, strides)
 
 
 def _find_launcher() -> int | None:

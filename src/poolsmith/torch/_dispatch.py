@@ -4,8 +4,7 @@ An operator serves one to three pooled axes. Its lists have an entry for each, a
 bear the names of `torch.nn.functional`'s keywords, which the `torch` dialect shares.
 """
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -19,49 +18,24 @@ from poolsmith.core.pool import Pool, Spec
 from poolsmith.dialects.definition import Call
 from poolsmith.dialects.registry import operators
 from poolsmith.torch._bridge import Launch, empty, is_channels_last, spec_of
+from poolsmith.torch._registration import Registered
 
-library = torch.library.Library("poolsmith", "DEF")  # type: ignore[no-untyped-call]
 launches: BoundedCache[tuple[Any, ...], Launch] = BoundedCache(1024)
-
-_PLAIN_KEYS = [
-    torch._C.DispatchKeySet(getattr(torch._C.DispatchKey, name)).raw_repr()
-    for name in ("CPU", "AutogradCPU", "AutocastCPU", "ADInplaceOrView", "BackendSelect")
-]
-_OTHER_KEYS = ~functools.reduce(int.__or__, _PLAIN_KEYS)
-
-
-def register(schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> Any:
-    name = library.define(schema, tags=(torch.Tag.pt2_compliant_tag,))  # type: ignore[no-untyped-call]
-    library.impl(name, kernel, "CPU")  # type: ignore[no-untyped-call]
-    torch.library.register_fake(f"poolsmith::{name}", fake, lib=library)
-    return getattr(torch.ops.poolsmith, name).default
-
-
-def needs_gradient(x: Tensor) -> bool:
-    return x.requires_grad and torch.is_grad_enabled()
 
 
 def hashable(attributes: Sequence[Any]) -> tuple[Any, ...]:
-    return tuple([tuple(value) if isinstance(value, list) else value for value in attributes])
+    return tuple([tuple(value) if type(value) is list else value for value in attributes])
 
 
-class Operator:
+class Operator(Registered):
     """`Operator("max_pool", ...)` stands for `max_pool1d` to `max_pool3d`."""
 
     def __init__(self, family: str, parameters: str, *, indices: bool = False) -> None:
-        declared = [parameter.split() for parameter in parameters.split(",")]
         self.family, self.parameters, self.indices = family, parameters, indices
-        self.tensors = sum(kind == "Tensor" for kind, _ in declared)
-        self.keywords = [keyword for _, keyword in declared[self.tensors :]]
         name = f"{family}_with_indices" if indices else family
         returns = "(Tensor, Tensor)" if indices else "Tensor"
-        self.op = register(f"{name}({parameters}) -> {returns}", self._kernel, self._fake)
-
-    def __call__(self, *args: Any) -> Any:
-        # The trip through the dispatcher costs more than a small pool does.
-        if not torch.compiler.is_compiling() and _is_unobserved(args[: self.tensors]):
-            return self._kernel(*args)
-        return self.op(*args)
+        super().__init__(f"{name}({parameters}) -> {returns}", self._kernel, self._fake)
+        self.keywords = [entry.split()[1] for entry in parameters.split(",")[self.tensors :]]
 
     def describe(self, specs: Sequence[Spec], attributes: Sequence[Any], **more: Any) -> Operation:
         name, keywords = self._spelled(attributes)
@@ -72,7 +46,7 @@ class Operator:
 
     def _kernel(self, *args: Any) -> Any:
         try:
-            return _returned(self._run(args[: self.tensors], hashable(args[self.tensors :])))
+            return _returned(self._run(args[: self.tensors], args[self.tensors :]))
         except PoolingError:
             pass
         # PyTorch raises its own error, or has an answer where the dialect defines none.
@@ -83,7 +57,8 @@ class Operator:
     def _fake(self, *args: Any) -> Any:
         return _returned(self._allocate(args, self._builtin(args)))
 
-    def _run(self, tensors: Sequence[Tensor], attributes: tuple[Any, ...]) -> list[Tensor]:
+    def _run(self, tensors: Sequence[Tensor], attributes: Sequence[Any]) -> list[Tensor]:
+        attributes = hashable(attributes)
         key = (self, attributes, *[(t.shape, t.stride(), t.dtype) for t in tensors])
         if (launch := launches.get(key)) is None:
             operation = self.describe([spec_of(t.shape, t.dtype) for t in tensors], attributes)
@@ -98,7 +73,7 @@ class Operator:
         tensors = args[: self.tensors - len(more)]
         if self.indices:
             return tuple(function(*tensors, **keywords, **more, return_indices=True))
-        return (function(*tensors, **keywords),)
+        return (function(*tensors, **keywords, **more),)
 
     def _spelled(self, attributes: Sequence[Any]) -> tuple[str, dict[str, Any]]:
         """PyTorch's name and keywords for these attributes."""
@@ -116,29 +91,16 @@ class Operator:
 class FractionalOperator(Operator):
     """Its second tensor, the samples, places the windows, so no two calls share a description."""
 
-    def _run(self, tensors: Sequence[Tensor], attributes: tuple[Any, ...]) -> list[Tensor]:
+    def _run(self, tensors: Sequence[Tensor], attributes: Sequence[Any]) -> list[Tensor]:
         x, samples = tensors
         if samples.dtype != x.dtype or samples.dim() != 3:
             raise PoolingError("_random_samples must have three axes and the input's dtype")
-        specs, drawn = [spec_of(x.shape, x.dtype)], samples.tolist()
-        operation = self.describe(specs, attributes, _random_samples=drawn)
+        drawn = samples.detach().to(torch.float64, copy=True).numpy()
+        operation = self.describe([spec_of(x.shape, x.dtype)], attributes, _random_samples=drawn)
         return Launch(operation, [x], is_channels_last(x, len(attributes[0])))(x)
 
     def _builtin(self, args: Sequence[Any], **more: Any) -> tuple[Tensor, ...]:
         return super()._builtin(args, _random_samples=args[1])
-
-
-def _is_unobserved(tensors: Sequence[Tensor]) -> bool:
-    """Whether the dispatcher would do nothing but call the CPU kernel."""
-    keys = torch._C._dispatch_tls_local_include_set().raw_repr()
-    for tensor in tensors:
-        keys |= torch._C._dispatch_keys(tensor).raw_repr()
-    return not (
-        keys & _OTHER_KEYS
-        or needs_gradient(tensors[0])
-        or torch._C._is_torch_function_mode_enabled()
-        or torch.autograd._profiler_enabled()
-    )
 
 
 def _returned(outputs: Sequence[Tensor]) -> Any:

@@ -11,11 +11,12 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.nn import Module
-from torch.overrides import TorchFunctionMode
+from torch.overrides import redispatch_function
 
 from poolsmith.core.errors import NoExactAnswerError
 from poolsmith.torch import functional
-from poolsmith.torch._accelerate import BUILTINS, check_model
+from poolsmith.torch._accelerate import check_model
+from poolsmith.torch._interception import Intercepting
 
 _Model = TypeVar("_Model", bound=Module)
 
@@ -39,11 +40,13 @@ def exportable(model: _Model) -> _Model:
 def _forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not (torch.compiler.is_exporting() or torch.onnx.is_in_onnx_export()):
         return forward(*args, **kwargs)
-    with _Exporting():
+    with _Exporting(_exported):
         return forward(*args, **kwargs)
 
 
-class _Exporting(TorchFunctionMode):
+class _Exporting(Intercepting):
+    """Stays on inside `interpolate(mode="area")`, which is an adaptive average."""
+
     def __torch_function__(
         self,
         func: Callable[..., Any],
@@ -51,20 +54,23 @@ class _Exporting(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
-        if func not in BUILTINS:
-            return func(*args, **(kwargs or {}))
-        name, implied = BUILTINS[func]
-        call = inspect.signature(getattr(functional, name)).bind(*args, **(kwargs or {}))
-        keywords = {**call.arguments, **implied}
-        x = keywords.pop("input")
-        if x.is_quantized:
-            return func(*args, **(kwargs or {}))
-        if name.startswith("fractional"):
-            raise NoExactAnswerError(
-                f"cannot export {name}: its windows are random and differ from plane to plane, "
-                f"which no ONNX pool can say; use adaptive_max_pool{name[-2:]}"
-            )
-        return (_unpool if name.startswith("max_unpool") else _pool)(name, x, **keywords)
+        if func is torch.nn.functional.interpolate and kwargs and kwargs["mode"] == "area":
+            with self:
+                return redispatch_function(func, types, args, kwargs)
+        return super().__torch_function__(func, types, args, kwargs)
+
+
+def _exported(name: str, /, *args: Any, **keywords: Any) -> Any:
+    keywords = inspect.signature(getattr(functional, name)).bind(*args, **keywords).arguments
+    x = keywords.pop("input")
+    if x.is_quantized:
+        return getattr(torch.nn.functional, name)(x, **keywords)
+    if name.startswith("fractional"):
+        raise NoExactAnswerError(
+            f"cannot export {name}: its windows are random and differ from plane to plane, "
+            f"which no ONNX pool can say; use adaptive_max_pool{name[-2:]}"
+        )
+    return (_unpool if name.startswith("max_unpool") else _pool)(name, x, **keywords)
 
 
 def _pool(name: str, x: Tensor, **keywords: Any) -> Any:
@@ -81,7 +87,7 @@ def _pool(name: str, x: Tensor, **keywords: Any) -> Any:
         if whole:
             x = (torch.amax if "max" in name else torch.mean)(x, whole, keepdim=True)
         if len(whole) + sum(n is None for n in sizes) == rank:
-            return x
+            return x if whole else x.clone()
     if x.dim() == rank + 1:
         outputs = [y.squeeze(0) for y in exported_pool(name, x.unsqueeze(0), keywords)]
     else:

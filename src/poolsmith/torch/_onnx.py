@@ -8,6 +8,7 @@ import importlib.util
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import is_concrete_int
@@ -46,8 +47,8 @@ def exported_pool(name: str, x: Tensor, keywords: Mapping[str, Any]) -> list[Ten
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
-def _computed_attribute(name: str) -> NoExactAnswerError:
-    return NoExactAnswerError(
+def _computed_attribute(name: str) -> rewrite.NeedsSizeError:
+    return rewrite.NeedsSizeError(
         f"cannot export {name}: an argument is computed from a dynamic size, but ONNX fixes a "
         "pool's window; fix that size, or use an adaptive pool to size 1 for global pooling"
     )
@@ -79,9 +80,12 @@ def _emit(
         graph = rewrite.lower(describe(tuple(example)), target, dynamic=dynamic, describe=describe)
     except NoExactAnswerError as error:
         shape = ", ".join("dynamic" if a in dynamic else str(n) for a, n in enumerate(example))
-        raise NoExactAnswerError(
-            f"cannot export {to_text(definition)} for an input of shape ({shape}): {error}"
-        ) from error
+        message = f"cannot export {to_text(definition)} for an input of shape ({shape}): {error}"
+        if isinstance(error, rewrite.NeedsSizeError):
+            raise rewrite.NeedsSizeError(
+                f"{message}, and ONNX fixes a pool's windows; export at a fixed size"
+            ) from error
+        raise NoExactAnswerError(message) from error
     outputs = rewrite.emit_onnx(graph, writer, [x], opset)
     # The exporters rename a step's outputs, so none may be its input.
     return [writer.node("Identity", [x], {}, 1)[0] if y is x else y for y in outputs]
@@ -100,11 +104,39 @@ class _TracedPool(torch.autograd.Function):
         g: Any, x: Any, text: str, example: list[int], dtype: torch.dtype, *computed: Any
     ) -> Any:
         definition = from_text(text)
-        if any(value.node().kind() != "onnx::Constant" for value in computed):
-            raise _computed_attribute(definition.name)
-        lengths = x.type().varyingSizes() or [None] * len(example)
-        outputs = _emit(_TracedWriter(g), x, lengths, g.opset, definition, example, dtype)
+        writer = _TracedWriter(g)
+        try:
+            if not all(map(_is_constant, computed)):
+                raise _computed_attribute(definition.name)
+            outputs = _emit(
+                writer, x, _lengths(x, len(example)), g.opset, definition, example, dtype
+            )
+        except rewrite.NeedsSizeError:
+            if not all(None not in _lengths(value) for value in g.graph.inputs()):
+                raise
+            # No input is dynamic: this exporter has only lost track of the shape, as after `pad`.
+            # Should the data decide it after all, the reshape fails, where the pool would be wrong.
+            x = g.op("Reshape", x, writer.constant(np.array(example, np.int64)))
+            outputs = _emit(writer, x, example, g.opset, definition, example, dtype)
         return tuple(outputs) if len(outputs) > 1 else outputs[0]
+
+
+def _lengths(value: Any, rank: int = 1) -> Sequence[int | None]:
+    """What the TorchScript exporter knows of a shape: None for each axis that may vary."""
+    known = value.type().varyingSizes() if isinstance(value.type(), torch.TensorType) else None
+    return [None] * rank if known is None else known
+
+
+def _is_constant(value: Any) -> bool:
+    """Whether a traced value is computed from nothing but constants and fixed lengths."""
+    kind, inputs = value.node().kind(), list(value.node().inputs())
+    if kind in ("onnx::Gather", "onnx::Slice"):  # `size(axis)`, and `size(-1)`
+        source, index = (entry.node() for entry in inputs[:2])
+        if (source.kind(), index.kind()) == ("onnx::Shape", "onnx::Constant"):
+            onward = _lengths(source.input())[int(index.t("value").min()) :]
+            single = kind == "onnx::Gather" and index.t("value").numel() == 1
+            return bool(onward) and None not in onward[: 1 if single else None]
+    return kind == "onnx::Constant" or (bool(inputs) and all(map(_is_constant, inputs)))
 
 
 class _TracedWriter:

@@ -4,7 +4,7 @@ Pooling is linear once the maxima are found, so each gradient's own gradient is 
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -13,19 +13,13 @@ from torch import Tensor
 from poolsmith.core.operations import Gradient, Unpool
 from poolsmith.core.pool import Numbering, Pool
 from poolsmith.torch._bridge import Launch, empty, is_channels_last, spec_of
-from poolsmith.torch._dispatch import (
-    FractionalOperator,
-    Operator,
-    hashable,
-    launches,
-    library,
-    needs_gradient,
-    register,
-)
+from poolsmith.torch._dispatch import FractionalOperator, Operator, hashable, launches
+from poolsmith.torch._registration import Registered
 
 _WINDOW = "SymInt[] kernel_size, SymInt[] stride"
 _MAX = f"Tensor x, {_WINDOW}, SymInt[] padding, SymInt[] dilation, bool ceil_mode"
 _ADAPTIVE = "Tensor x, SymInt[] output_size"
+_FRACTIONAL = "Tensor x, Tensor samples, SymInt[] kernel_size, SymInt[] output_size"
 
 max_pool = Operator("max_pool", _MAX)
 max_pool_with_indices = Operator("max_pool", _MAX, indices=True)
@@ -38,41 +32,13 @@ avg_pool = Operator(
     "SymInt? divisor_override",
 )
 lp_pool = Operator("lp_pool", f"Tensor x, {_WINDOW}, bool ceil_mode, float norm_type")
-fractional_max_pool = FractionalOperator(
-    "fractional_max_pool",
-    "Tensor x, Tensor samples, SymInt[] kernel_size, SymInt[] output_size",
-    indices=True,
+fractional_max_pool = FractionalOperator("fractional_max_pool", _FRACTIONAL)
+fractional_max_pool_with_indices = FractionalOperator(
+    "fractional_max_pool", _FRACTIONAL, indices=True
 )
 max_unpool = Operator(
     "max_unpool", f"Tensor x, Tensor indices, {_WINDOW}, SymInt[] padding, SymInt[]? output_size"
 )
-
-
-def _differentiate(op: Any, keep: Callable[..., None], gradient: Callable[..., Tensor]) -> None:
-    """Only the first argument has a gradient: `gradient(ctx, grad)`, from what `keep` noted."""
-
-    def setup(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        # Otherwise each backward pass would fill a tensor of zeros for the indices.
-        ctx.set_materialize_grads(False)
-        keep(ctx, inputs, output)
-
-    def backward(ctx: Any, grad: Tensor | None, *_: Any) -> tuple[Tensor | None, ...]:
-        others = [None] * (len(ctx.needs_input_grad) - 1)
-        return None if grad is None else gradient(ctx, grad), *others
-
-    torch.library.register_autograd(op, backward, setup_context=setup, lib=library)
-
-
-def _decompose_for_gradient(operator: Operator, composite: Callable[..., Tensor]) -> None:
-    """Run `composite` in the operator's place when, and only when, a gradient is needed."""
-
-    def choose(x: Tensor, *attributes: Any) -> Any:
-        if needs_gradient(x):
-            return composite(x, *attributes)
-        with torch._C._AutoDispatchBelowAutograd():
-            return operator.op(x, *attributes)
-
-    library.impl(operator.op, choose, "Autograd")  # type: ignore[no-untyped-call]
 
 
 def _route(grad: Tensor, indices: Tensor, size: Sequence[int], channels_last: bool) -> Tensor:
@@ -89,36 +55,37 @@ def _fake_route(grad: Tensor, indices: Tensor, size: Sequence[int], channels_las
     return empty(grad, (*grad.shape[: -len(size)], *size), grad.dtype, channels_last)
 
 
-_max_pool_backward = register(
+_max_pool_backward = Registered(
     "max_pool_backward(Tensor grad, Tensor indices, SymInt[] size, bool channels_last) -> Tensor",
     _route,
     _fake_route,
 )
 
 
-def _differentiate_maximum(operator: Operator) -> None:
+def _differentiate_maximum(plain: Operator, with_indices: Operator) -> None:
     def keep(ctx: Any, inputs: Sequence[Any], output: Sequence[Tensor]) -> None:
-        x, rank = inputs[0], len(inputs[operator.tensors])
+        x, rank = inputs[0], len(inputs[plain.tensors])
         ctx.save_for_backward(output[1])
         ctx.layout = x.shape[-rank:], is_channels_last(x, rank)
 
-    _differentiate(
-        operator.op,
-        keep,
-        lambda ctx, grad: _max_pool_backward(grad, *ctx.saved_tensors, *ctx.layout),
-    )
+    def route(ctx: Any, grad: Tensor) -> Any:
+        return _max_pool_backward(grad, *ctx.saved_tensors, *ctx.layout)
+
+    with_indices.differentiate(keep, route)
+    plain.decompose(lambda *args: with_indices(*args)[0])
 
 
-def _differentiate_scatter(op: Any) -> None:
+def _differentiate_scatter(operator: Registered) -> None:
     def keep(ctx: Any, inputs: Sequence[Any], output: Tensor) -> None:
         ctx.save_for_backward(inputs[1])
         ctx.rank = len(inputs[2])
 
     def gather(ctx: Any, grad: Tensor) -> Tensor:
         (indices,) = ctx.saved_tensors
-        return grad.flatten(-ctx.rank).gather(-1, indices.flatten(-ctx.rank)).view(indices.shape)
+        rows = (*indices.shape[: -ctx.rank], -1)  # `flatten` fails on a batch of gradients
+        return grad.reshape(rows).gather(-1, indices.reshape(rows)).view(indices.shape)
 
-    _differentiate(op, keep, gather)
+    operator.differentiate(keep, gather)
 
 
 def _differentiate_mean(operator: Operator) -> None:
@@ -144,28 +111,24 @@ def _differentiate_mean(operator: Operator) -> None:
     parameters = operator.parameters.replace(
         "Tensor x", "Tensor grad, SymInt[] shape, bool channels_last"
     )
-    backward = register(f"{operator.family}_backward({parameters}) -> Tensor", spread, fake)
-    _differentiate(operator.op, keep, lambda ctx, grad: backward(grad, *ctx.settings))
-    _differentiate(backward, keep_attributes, lambda ctx, grad: operator.op(grad, *ctx.attributes))
+    backward = Registered(f"{operator.family}_backward({parameters}) -> Tensor", spread, fake)
+    operator.differentiate(keep, lambda ctx, grad: backward(grad, *ctx.settings))
+    backward.differentiate(keep_attributes, lambda ctx, grad: operator(grad, *ctx.attributes))
 
 
 def _lp_from_mean(
     x: Tensor, kernel: Sequence[int], stride: Sequence[int], ceil_mode: bool, p: float
 ) -> Tensor:
-    mean: Tensor = avg_pool.op(x.pow(p), kernel, stride, [0] * len(kernel), ceil_mode, True, None)
+    mean: Tensor = avg_pool(x.pow(p), kernel, stride, [0] * len(kernel), ceil_mode, True, None)
     # The root's slope is infinite at 0. Like PyTorch, pass no gradient back from there.
     return torch.where(mean == 0, 0, mean).mul(math.prod(kernel)).pow(1 / p)
 
 
-_differentiate_maximum(max_pool_with_indices)
-_differentiate_maximum(adaptive_max_pool_with_indices)
-_differentiate_maximum(fractional_max_pool)
+_differentiate_maximum(max_pool, max_pool_with_indices)
+_differentiate_maximum(adaptive_max_pool, adaptive_max_pool_with_indices)
+_differentiate_maximum(fractional_max_pool, fractional_max_pool_with_indices)
 _differentiate_scatter(_max_pool_backward)
-_differentiate_scatter(max_unpool.op)
+_differentiate_scatter(max_unpool)
 _differentiate_mean(avg_pool)
 _differentiate_mean(adaptive_avg_pool)
-_decompose_for_gradient(max_pool, lambda *args: max_pool_with_indices.op(*args)[0])
-_decompose_for_gradient(
-    adaptive_max_pool, lambda *args: adaptive_max_pool_with_indices.op(*args)[0]
-)
-_decompose_for_gradient(lp_pool, _lp_from_mean)
+lp_pool.decompose(_lp_from_mean)

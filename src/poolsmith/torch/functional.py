@@ -44,7 +44,7 @@ _Result = TypeVar("_Result")
 
 _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (torch.float32, torch.float64, *_HALVES)
-_INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
+_NUMBERS = (*_FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
 
 class _NotServedError(Exception):
@@ -77,14 +77,16 @@ def _input(
 
 
 def _integer(value: Any, lenient: bool = False) -> Any:
-    if lenient and isinstance(value, np.integer):
-        return int(value)
-    _require(isinstance(value, int) and not isinstance(value, bool))
-    return value
+    if isinstance(value, int) and not isinstance(value, bool):
+        return value
+    _require(lenient and isinstance(value, np.integer))
+    return int(value)
 
 
 def _each(value: Any, rank: int, *, lenient: bool = False) -> tuple[int, ...]:
     """An integer for each axis. `lenient` also takes NumPy's integers, and a list of one."""
+    if type(value) is int:  # the usual case, kept short
+        return (value,) * rank
     if not isinstance(value, (tuple, list)):
         return (_integer(value, lenient),) * rank
     _require(len(value) == rank or (lenient and len(value) == 1))
@@ -122,7 +124,7 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Any:
-    dtypes = _FLOATS + _INTEGERS if rank > 1 or return_indices else _FLOATS
+    dtypes = _NUMBERS if rank > 1 or return_indices else _FLOATS
     x = _input(input, rank, widened=rank == 3 and not return_indices, dtypes=dtypes)
     window = _window(rank, kernel_size, stride, padding, dilation, lenient=True)
     operator = operators.max_pool_with_indices if return_indices else operators.max_pool
@@ -215,8 +217,9 @@ def _fractional_max_pool(
         planes = (x.shape[0] if x.dim() == rank + 2 else 1, x.shape[-rank - 1])
         _random_samples = torch.rand(*planes, rank, dtype=input.dtype, device=x.device).to(x.dtype)
     samples = _tensor(_random_samples, (x.dtype,))
-    values, indices = operators.fractional_max_pool(x, samples, *attributes)
-    return (values, indices) if return_indices else values
+    if return_indices:
+        return operators.fractional_max_pool_with_indices(x, samples, *attributes)
+    return operators.fractional_max_pool(x, samples, *attributes)
 
 
 def _max_unpool(
