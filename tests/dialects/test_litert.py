@@ -97,6 +97,14 @@ def test_floats(name, engine):
         np.testing.assert_allclose(got, litert(name, attributes, x, None), rtol=1e-5, atol=1e-6)
 
 
+def test_only_litert_clamps_infinities(engine):
+    attributes = {"filter_height": 1, "filter_width": 1, "stride_h": 1, "stride_w": 1}
+    attributes |= {"padding": "VALID", "fused_activation_function": "NONE"}
+    x = np.array([-np.inf, np.inf], np.float32).reshape(1, 1, 2, 1)
+    np.testing.assert_array_equal(engine(ps.operator("tflite", "MAX_POOL_2D", **attributes))(x), x)
+    np.testing.assert_array_equal(litert("MAX_POOL_2D", attributes, x, None), np.nan_to_num(x))
+
+
 def test_max_skips_nan_as_litert_does(engine):
     attributes = {"filter_height": 1, "filter_width": 2, "stride_h": 1, "stride_w": 2}
     attributes |= {"padding": "VALID", "fused_activation_function": "NONE"}

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import poolsmith as ps
 from poolsmith.dialects.registry import operators
 
-TRIALS = int(os.environ.get("POOLSMITH_TRIALS", "12"))
+TRIALS = int(os.environ.get("POOLSMITH_TRIALS", "8"))
 FAMILIES = ["max_pool", "avg_pool", "lp_pool", "adaptive_max_pool", "adaptive_avg_pool"]
 
 

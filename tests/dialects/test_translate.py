@@ -90,7 +90,34 @@ def test_translations_agree_unless_they_say_otherwise(dialect):
         (
             "cvitek.PoolMax2D(2, 2, 2, 2, do_relu=True)",
             (1, 1, 4, 4),
-            "tflite.MAX_POOL_2D(filter_height=2, filter_width=2, stride_h=2, stride_w=2, padding='VALID', fused_activation_function='RELU')",
+            "tflite.MAX_POOL_2D(filter_height=2, filter_width=2, stride_h=2, stride_w=2, "
+            "padding='VALID', fused_activation_function='RELU')",
+        ),
+        (
+            "paddle.pool2d('avg', global_pooling=True)",
+            (1, 1, 7, 9),
+            "rknpu.POOL(pool_type='POOLING_AVG', ksize=[9, 7], stride=[9, 7], pad=[0, 0, 0, 0], "
+            "global_pooling=True)",
+        ),
+        (
+            "torch.max_pool2d_with_indices(3, 2)",
+            (1, 1, 7, 7),
+            "timvx.MaxpoolWithArgmax2(ksize=[3, 3], stride=[2, 2], pad=[0, 0, 0, 0])",
+        ),
+        (
+            "timvx.MaxpoolWithArgmax(ksize=2, stride=2)",
+            (1, 1, 4, 4),
+            "miopen.Pooling('max', [2, 2], [0, 0], [2, 2])",
+        ),
+        (
+            "onnx.AveragePool(kernel_shape=[5], pads=[1, 1])",
+            (1, 1, 5),
+            "tensorflow.avg_pool([7], [2], 'SAME')",
+        ),
+        (
+            "miopen.Pooling('average_inclusive', 5)",
+            (1, 1, 3, 3),
+            "cvitek.PoolAvg2D(5, 5, padding_b=2, padding_r=2)",
         ),
         ("onnx.LpPool(kernel_shape=[2])", (1, 1, 5), "torch.lp_pool1d(2, [2], [1])"),
         ("max_pool(3, 2, 1)", (10**9, 10**9), "tosa.MAX_POOL2D([3, 3], [2, 2], [1, 0, 1, 0])"),
@@ -134,6 +161,24 @@ def test_a_dialect_uses_whatever_it_offers(source, shape, expected):
         ("cvitek.PoolMax2D(2, 2, do_relu=True)", (1, 1, 4, 4), "onnx", r"clamped to \[0, inf\]"),
         ("timvx.Pool1d(type='L2', ksize=2, stride=2)", (1, 1, 4), "onnx", "L2 is unconfirmed"),
         ("acl.PoolingLayer('L2', 2)", (1, 4, 4, 1), "timvx", "L2 is unconfirmed"),
+        (
+            "paddle.pool2d('avg', 3, 2, ceil_mode=True)",
+            (1, 1, 8, 9),
+            "rknpu",
+            r"divisor .* cell \(3, 0\) .* unconfirmed",
+        ),
+        (
+            "timvx.Pool1d(type='AVG', ksize=3, stride=2, pad=[1, 1], round_type='CEILING')",
+            (1, 1, 6),
+            "onnx",
+            r"overhangs .* cell \(3,\) .* unconfirmed",
+        ),
+        (
+            "torch.max_pool2d(3, 1, 1, dilation=1000000)",
+            (1, 1, 10**9, 10**9),
+            "paddle",
+            r"\(0, 0, 0, 0\) reads other cells.* nearest is .*ksize=\[3, 3\]",
+        ),
         ("cvitek.PoolMask(2)", (1, 1, 4, 4), "onnx", "only max, average and Lp"),
     ],
 )

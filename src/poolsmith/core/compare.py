@@ -81,6 +81,8 @@ def first_differing(a: Pool, b: Pool, axis: int) -> int | None:
 
     found = [] if ours.count == theirs.count else [min(ours.count, theirs.count)]
     for run in _runs(ours, theirs):
+        if found and run[0] >= min(found):
+            break
         if differs(run[0]):
             found.append(run[0])
         elif differs(run[-1]):

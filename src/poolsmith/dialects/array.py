@@ -222,6 +222,10 @@ class _Adaptive(_Function):
         entries = self.size if checks.is_sequence(self.size) else (self.size,)
         checks.integers("size", [entry for entry in entries if entry is not None])
 
+    @property
+    def adapts(self) -> bool:
+        return True
+
     def _windows(self, sizes: Shape) -> tuple[Windows, ...]:
         wanted = self.size
         if checks.is_sequence(wanted) and len(wanted) == len(sizes):

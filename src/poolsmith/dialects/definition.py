@@ -108,14 +108,17 @@ class Definition(ABC):
     input_names: ClassVar[tuple[str, ...]] = ("x",)
     channels_last: ClassVar[bool] = False
     """Of the default layout."""
-    adapts: ClassVar[bool] = False
-    """Whether it takes an output size in place of a window."""
     settles: ClassVar[bool] = False
     """Whether `settled` must be asked at every call."""
 
     @abstractmethod
     def describe(self, call: Call) -> Operation:
         """The operation that these attributes mean for this call."""
+
+    @property
+    def adapts(self) -> bool:
+        """Whether it takes an output size in place of a window."""
+        return False
 
     def outline(self, call: Call) -> Operation:
         """`describe`, for a dialect that refuses to compute what `doubts` lists."""

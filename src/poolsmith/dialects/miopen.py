@@ -132,6 +132,7 @@ class Pooling(Definition):
     @classmethod
     def spellings(cls, pool: Pool, axes: Sequence[Axis]) -> Iterator[Attributes]:
         modes = {Max: ["max"], Mean: ["average", "average_inclusive"]}.get(type(pool.reduction), [])
+        by_plane = pool.numbering and pool.numbering.scope != "window"
         for padding_mode, mode in product(_PADDING_MODES, modes if len(axes) in (2, 3) else []):
             yield {
                 "mode": mode,
@@ -139,7 +140,7 @@ class Pooling(Definition):
                 "pads": [axis.pads[0] for axis in axes],
                 "strides": [axis.stride for axis in axes],
                 "padding_mode": padding_mode,
-                **({"index_type": "uint64", "index_mode": "image"} if pool.numbering else {}),
+                **({"index_type": "uint64", "index_mode": "image"} if by_plane else {}),
             }
 
 

@@ -47,6 +47,10 @@ class PoolNd(Definition):
             raise PoolingError(f"{self.name} needs the attribute ksize, or global_pooling=True")
         self._axes()
 
+    @property
+    def adapts(self) -> bool:
+        return self.adaptive
+
     def _axes(self) -> list[Axis]:
         sides = checks.integers("paddings", self.paddings, minimum=0)
         if checks.is_sequence(self.paddings) and len(sides) not in (self.rank, 2 * self.rank):

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import MISSING, fields
 from typing import Any
 
+import numpy as np
+
 from poolsmith.core import checks
 from poolsmith.core.errors import PoolingError, unknown
 from poolsmith.dialects.definition import Definition
@@ -59,7 +61,11 @@ def define(
 
 def _plain(name: str, value: Any) -> Any:
     """The value as hashable Python literals, so that it can be cached, printed and parsed."""
-    if hasattr(value, "tolist"):  # NumPy's and PyTorch's arrays and scalars
+    if isinstance(value, np.dtype) or (isinstance(value, type) and issubclass(value, np.integer)):
+        return np.dtype(value).name
+    if hasattr(value, "tolist") and not isinstance(
+        value, type
+    ):  # NumPy's and PyTorch's arrays and scalars
         value = value.tolist()
     if isinstance(value, bytes):  # as ONNX stores its strings
         value = value.decode(errors="replace")

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from poolsmith.core.dtypes import Shape
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.pool import Pool
-from poolsmith.core.windows import Sliding, Windows
+from poolsmith.core.windows import Sliding, Windows, ceil_div
 from poolsmith.dialects.common import Axis
 from poolsmith.dialects.definition import Call, Definition, Doubts
 from poolsmith.dialects.registry import define, operators
@@ -78,13 +78,16 @@ def _shapes(windows: Windows, given: Axis) -> Iterator[tuple[int, int, int, int]
     first, final = windows.cells(0), windows.cells(last)
     if not first or not final:
         return
+    if not last:  # one window's stride is free, and so is the side on which it counts padding
+        yield given.kernel, size + given.kernel, given.pads[0], given.dilation
+        yield windows.divisor(0), size + given.kernel, 0, given.dilation
     dilation = max((c.step for c in (first, final) if len(c) > 1), default=1)
     second, penult = windows.cells(min(1, last)), windows.cells(max(last - 1, 0))
     least = max(final[0], size - 1 - first[-1])
     # The shortest stride at which equal pads on both sides give this many windows.
     even = abs(size - 1 - first[-1] - final[0]) + 1
     seen = second.stop - first.stop, final.start - penult.start
-    strides = [given.stride, *seen, least, even, size, 1]
+    strides = [given.stride, *seen, least, even, ceil_div(size, windows.count), size, 1]
     for stride in dict.fromkeys(stride for stride in strides if stride > 0):
         before = last * stride - final[0]
         kernel = (first[-1] + before) // dilation + 1

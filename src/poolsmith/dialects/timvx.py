@@ -178,6 +178,11 @@ class MaxpoolWithArgmax(_Windowed):
     def describe(self, call: Call) -> Pool:
         return replace(self._pool(call), numbering=Numbering("window", np.dtype("uint8")))
 
+    @classmethod
+    def spellings(cls, pool: Pool, axes: Sequence[Axis]) -> Iterator[Attributes]:
+        if pool.numbering and pool.numbering.scope == "window":
+            yield from cls._spelt(axes)
+
 
 @dataclass(frozen=True, kw_only=True)
 class MaxpoolWithArgmax2(_Windowed):
@@ -185,6 +190,11 @@ class MaxpoolWithArgmax2(_Windowed):
 
     def describe(self, call: Call) -> Pool:
         return replace(self._pool(call), numbering=Numbering("tensor", np.dtype("int32")))
+
+    @classmethod
+    def spellings(cls, pool: Pool, axes: Sequence[Axis]) -> Iterator[Attributes]:
+        if pool.numbering:
+            yield from cls._spelt(axes)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -222,12 +232,13 @@ class MaxUnpool2d(_Operator):
         )
 
 
+# A translation takes the first that fits, so those with indices lead.
 OPERATORS = (
+    MaxpoolWithArgmax,
+    MaxpoolWithArgmax2,
     common.variant(PoolNd, "Pool1d", rank=1),
     common.variant(PoolNd, "Pool2d", rank=2),
     MaxPool3d,
-    MaxpoolWithArgmax,
-    MaxpoolWithArgmax2,
     MaxUnpool2d,
     MaxpoolGrad,
 )

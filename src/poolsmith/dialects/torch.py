@@ -199,11 +199,14 @@ class LpPool(_Windowed):
 @dataclass(frozen=True)
 class AdaptiveAvgPool(_Function):
     reduction: ClassVar[Reduction] = Mean()
-    adapts: ClassVar[bool] = True
     output_size: Any
 
     def __post_init__(self) -> None:
         self._counts((1,) * self.rank)
+
+    @property
+    def adapts(self) -> bool:
+        return True
 
     def _counts(self, sizes: Shape) -> Shape:
         wanted = self.output_size

@@ -66,7 +66,7 @@ def remaining(source: Attempt, target: Attempt, names: Names) -> list[Difference
     found = compare.differences(source.pool, target.pool, names)
     if doubt := source.doubts.get("rounding") or target.doubts.get("rounding"):
         found = [d for d in found if not d.text.startswith("integer rounding")]
-        found.append(Difference(f"integer rounding: {doubt} is unconfirmed", integer=True))
+        found.append(Difference(f"{doubt}, which is unconfirmed", integer=True))
     return found
 
 

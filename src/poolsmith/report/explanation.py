@@ -122,7 +122,8 @@ def _rules(pool: Pool, rounds: bool) -> Iterator[tuple[str, str]]:
         yield "value", f"({gain}sum({term}^{p}){share})^(1/{p})"
     if has_divisors(pool) and isinstance(reduction, Mean) and 0 not in pool.output_shape:
         first, last = (0,) * len(pool.axes), tuple(w.count - 1 for w in pool.windows)
-        yield "divisor", f"{divisor_at(pool, first)} at first, {divisor_at(pool, last)} at last"
+        ends = divisor_at(pool, first), divisor_at(pool, last)
+        yield "divisor", "{} for the first output, {} for the last".format(*ends)
     ratio = pool.rounding.ratio
     if rounds and not is_float(pool.dtype) and (ratio != 1 or not isinstance(reduction, Max)):
         scaled = "" if ratio == 1 else f", after scaling by {ratio:.6g}"

@@ -19,10 +19,15 @@ from poolsmith.report.figures import drawing
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_GROUNDS = {"input": "#ffffff", "padding": "#dcdcdc", "overhang": "#f8dcc4"}
+_GROUNDS = {
+    "input": "#ffffff",
+    "never read": "#fbf1b8",
+    "padding": "#dcdcdc",
+    "overhang": "#f8d3bc",
+}
 _COLOURS = ("#2b6cb0", "#2f855a", "#805ad5", "#c53030")
 _INK, _LINES = "#333333", "#b8b8b8"
-_END, _GAP = 8, 2  # a long axis keeps this many cells at each end, and a gap between
+_ENDS, _GAP = range(6, 13), 2  # a long axis keeps so many cells at each end, and a gap between
 _ROWS = 9
 
 
@@ -31,36 +36,53 @@ class _Ruler:
 
     def __init__(self, windows: Windows) -> None:
         self.windows = windows
+        last = windows.count - 1
         self.padded = windows.size + as_given(windows).pads[1]
         self.start = min(windows.taps(0).start, 0)
-        self.stop = max(windows.taps(windows.count - 1)[-1] + 1, self.padded)
-        self.cut = self.stop - self.start > 2 * _END + _GAP + 2
-        self.length = 2 * _END + _GAP if self.cut else self.stop - self.start
+        self.stop = max(windows.taps(last)[-1] + 1, self.padded)
+        self.cut = self.stop - self.start > 2 * _ENDS[-1] + _GAP
+        # The room that the first and last one, two and three windows need.
+        rooms = [
+            max(windows.taps(o)[-1] + 1 - self.start, self.stop - windows.taps(last - o).start)
+            for o in range(min(3, windows.count))
+        ]
+        fitting = [room for room in rooms if room <= _ENDS[-1]]
+        self.end = max([_ENDS[0], *fitting])
+        self.length = 2 * self.end + _GAP if self.cut else self.stop - self.start
+        self.outputs = listed(windows, 2 * max(len(fitting), 1) if self.cut else _ROWS)
 
     def __call__(self, position: int) -> float:
-        if not self.cut or position <= self.start + _END:
+        if not self.cut or position <= self.start + self.end:
             return position - self.start
-        if position >= self.stop - _END:
+        if position >= self.stop - self.end:
             return self.length - (self.stop - position)
         # The margin shows that a window goes on into the gap.
-        share = (position - self.start - _END) / (self.stop - self.start - 2 * _END)
-        return _END + _GAP * (0.3 + 0.4 * share)
+        share = (position - self.start - self.end) / (self.stop - self.start - 2 * self.end)
+        return self.end + _GAP * (0.3 + 0.4 * share)
 
     @property
     def positions(self) -> list[int]:
         """Those drawn as whole cells."""
         if self.cut:
-            return [*range(self.start, self.start + _END), *range(self.stop - _END, self.stop)]
+            return [
+                *range(self.start, self.start + self.end),
+                *range(self.stop - self.end, self.stop),
+            ]
         return list(range(self.start, self.stop))
 
     def ground(self, position: int) -> int:
         """The position's place in `_GROUNDS`."""
-        return 0 if 0 <= position < self.windows.size else 1 if position < self.padded else 2
+        if not 0 <= position < self.windows.size:
+            return 2 if position < self.padded else 3
+        readers = self.windows.readers(range(position, position + 1))
+        return 0 if any(position in self.windows.cells(o) for o in readers) else 1
 
     def ticks(self) -> tuple[list[float], list[str]]:
-        inside = [p for p in self.positions if not self.ground(p)]
-        if self.windows.size > 1000:  # long numbers would collide
-            inside = inside[:1] + inside[1:][-1:]
+        inside = [p for p in self.positions if 0 <= p < self.windows.size]
+        # Longer numbers need more room.
+        inside = inside[:: len(str(self.windows.size - 1)) // 2 + 1 if self.length > 16 else 1]
+        if self.windows.size > 1000:
+            inside = [0, self.windows.size - 1]
         labels = {self(p) + 0.5: str(p) for p in inside}
         if self.cut:
             labels[self.length / 2] = "\N{MIDLINE HORIZONTAL ELLIPSIS}"
@@ -69,6 +91,13 @@ class _Ruler:
     def span(self, output: int) -> tuple[float, float]:
         taps = self.windows.taps(output)
         return self(taps[0]), self(taps[-1] + 1)
+
+    def centres(self) -> list[float]:
+        """Those of the windows that lie wholly in the drawn cells."""
+        drawn = self.positions
+        near = listed(self.windows, 2 * self.length)
+        ends = ((o, self.windows.taps(o)) for o in near if o is not None)
+        return [sum(self.span(o)) / 2 for o, taps in ends if taps[0] in drawn and taps[-1] in drawn]
 
     def read(self, output: int) -> list[tuple[float, float]]:
         """The stretches that a window reads."""
@@ -83,7 +112,7 @@ def draw(definition: Definition, call: Call, path: str | os.PathLike[str]) -> No
     if pool is None or not all(windows.count for windows in pool.windows):
         raise PoolingError(f"--plot: {to_text(definition)} has no table of windows to draw")
     rulers = list(map(_Ruler, pool.windows))
-    rows = [len(listed(windows, _ROWS)) + 3 for windows in pool.windows]
+    rows = [len(ruler.outputs) + 3 for ruler in rulers]
     planar = len(rulers) > 1
     height = max(0.27 * sum(rows) + 1.2, 5.6 if planar else 0)
     with drawing(path, (12.5 if planar else 9, height)) as figure:
@@ -102,7 +131,7 @@ def draw(definition: Definition, call: Call, path: str | os.PathLike[str]) -> No
         for name in (list(_GROUNDS)[ground] for ground in used):
             first.fill([], [], facecolor=_GROUNDS[name], edgecolor=_LINES, label=name)
         first.fill([], [], facecolor=(_COLOURS[0], 0.4), edgecolor=_COLOURS[0], label="cells read")
-        figure.legend(loc="outside lower center", ncols=4, frameon=False)
+        figure.legend(loc="outside lower center", ncols=6, frameon=False)
 
 
 def _box(axes: "Axes", x: tuple[float, float], y: tuple[float, float], **style: object) -> None:
@@ -121,8 +150,7 @@ def _bare(axes: "Axes") -> None:
 
 def _axis(axes: "Axes", pool: Pool, index: int, ruler: _Ruler) -> None:
     """One axis's cells as columns, and its windows as rows."""
-    windows = ruler.windows
-    outputs = listed(windows, _ROWS)
+    windows, outputs = ruler.windows, ruler.outputs
     for position in ruler.positions:
         _cell(axes, ruler(position), (0, len(outputs)), ruler.ground(position))
     for row, o in enumerate(outputs):
@@ -132,13 +160,7 @@ def _axis(axes: "Axes", pool: Pool, index: int, ruler: _Ruler) -> None:
         for stretch in ruler.read(o):
             _box(axes, stretch, y, facecolor=(colour, 0.4), linewidth=0)
         _box(axes, ruler.span(o), y, fill=False, edgecolor=colour, linewidth=1.2, clip_on=False)
-    notes = [
-        ""
-        if o is None
-        else cells_text(windows.cells(o))
-        + (f"   \N{DIVISION SIGN}{windows.divisor(o)}" if has_divisors(pool) else "")
-        for o in outputs
-    ]
+    notes = ["" if o is None else _row_note(pool, windows, o) for o in outputs]
     middles = np.arange(len(outputs)) + 0.5
     axes.set_yticks(middles, ["\N{VERTICAL ELLIPSIS}" if o is None else str(o) for o in outputs])
     beside = axes.secondary_yaxis("right")
@@ -146,10 +168,16 @@ def _axis(axes: "Axes", pool: Pool, index: int, ruler: _Ruler) -> None:
     beside.spines[:].set_visible(False)
     beside.tick_params(length=0, labelsize=9, pad=6)
     axes.set_xticks(*ruler.ticks())
-    axes.set(xlim=(0, ruler.length), ylim=(len(outputs), 0), ylabel="output")
+    axes.set(xlim=(0, ruler.length), ylim=(len(outputs), 0))
+    axes.set_ylabel("output", fontsize=9)
     summary = axis_summary(windows).replace("->", "\N{RIGHTWARDS ARROW}")
     axes.set_title(f"{axis_name(pool, index)}: {summary}", loc="left", fontsize=9)
     _bare(axes)
+
+
+def _row_note(pool: Pool, windows: Windows, output: int) -> str:
+    divisor = f"\N{DIVISION SIGN}{windows.divisor(output)}, " if has_divisors(pool) else ""
+    return f"{divisor}reads {cells_text(windows.cells(output))}"
 
 
 def _plane(axes: "Axes", pool: Pool, rows: _Ruler, columns: _Ruler) -> None:
@@ -158,7 +186,7 @@ def _plane(axes: "Axes", pool: Pool, rows: _Ruler, columns: _Ruler) -> None:
         _cell(axes, columns(x), (rows(y), rows(y + 1)), max(rows.ground(y), columns.ground(x)))
     corners = product(*(sorted({0, ruler.windows.count - 1}) for ruler in (rows, columns)))
     for number, (i, j) in enumerate(corners):
-        colour, inset = _COLOURS[number], 0.05 + 0.035 * number
+        colour, inset = _COLOURS[number], 0.04 + 0.03 * number
         for y_read, x_read in product(rows.read(i), columns.read(j)):
             _box(axes, x_read, y_read, facecolor=(colour, 0.3), linewidth=0)
         (top, bottom), (left, right) = rows.span(i), columns.span(j)
@@ -174,11 +202,14 @@ def _plane(axes: "Axes", pool: Pool, rows: _Ruler, columns: _Ruler) -> None:
             va="top" if i else "bottom",
             color=colour,
             fontsize=9,
-            fontweight="bold",
         )
+    centres = np.meshgrid(columns.centres(), rows.centres())
+    axes.scatter(*centres, s=9, color=_INK, linewidths=0, zorder=3, label="a window's centre")
     axes.set_xticks(*columns.ticks())
     axes.set_yticks(*rows.ticks())
     axes.set(xlim=(0, columns.length), ylim=(rows.length, 0), aspect="equal")
+    axes.set_ylabel(axis_name(pool, len(pool.axes) - 2), fontsize=9)
+    axes.set_xlabel(axis_name(pool, len(pool.axes) - 1), fontsize=9, labelpad=14)
     which = "" if len(pool.axes) == 2 else ", on the last two axes"
     axes.set_title(f"The corner windows{which}", fontsize=9, pad=20)
     _bare(axes)
@@ -187,4 +218,4 @@ def _plane(axes: "Axes", pool: Pool, rows: _Ruler, columns: _Ruler) -> None:
 def _corner_label(pool: Pool, i: int, j: int) -> str:
     at = (*(0,) * (len(pool.axes) - 2), i, j)
     divided = isinstance(pool.reduction, Mean) or has_divisors(pool)
-    return f"{list(at)}" + (f" \N{DIVISION SIGN}{divisor_at(pool, at)}" if divided else "")
+    return f"output {list(at)}" + (f" \N{DIVISION SIGN}{divisor_at(pool, at)}" if divided else "")
