@@ -2,16 +2,23 @@
 
 import numpy as np
 
-from poolsmith import reference
+from poolsmith import reference, rewrite
 from poolsmith.core.dtypes import finite_range, is_float
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.pool import Max, Mean, Norm, Numbering, Pool
 from poolsmith.core.quant import Rounding
 from poolsmith.core.windows import adaptive, same_pads, sliding
+from poolsmith.rewrite.steps import permission
 
 
 def pick(rng, *options):
     return options[rng.integers(len(options))]
+
+
+def tflite_pool(kind, kernel, stride, padding="SAME"):
+    (kh, kw), (sh, sw) = (np.broadcast_to(sides, 2) for sides in (kernel, stride))
+    sizes = f"filter_height={kh}, filter_width={kw}, stride_h={sh}, stride_w={sw}"
+    return f"tflite.{kind}_POOL_2D({sizes}, padding='{padding}')"
 
 
 def random_windows(rng, longest):
@@ -78,6 +85,15 @@ def run_plainly(graph, x):
     return [values[value] for value in graph.outputs]
 
 
+def assert_legal(graph, target):
+    for step, inputs, _ in graph.nodes:
+        if step.kind == "pool":
+            pool = step.describe(graph.specs[inputs[0]])
+            assert not rewrite.check(pool, target, rewrite.Written(step.pads))
+        else:
+            assert permission(step) in target.steps
+
+
 def assert_as_graded(grade, results, wanted):
     for result, right in zip(results, wanted, strict=True):
         assert (result.shape, result.dtype) == (right.shape, right.dtype)
@@ -85,7 +101,9 @@ def assert_as_graded(grade, results, wanted):
             np.testing.assert_array_equal(result, right)
         elif grade.kind == "float_rounding":
             tolerance = 1e-4 if right.dtype.itemsize > 2 else 3e-2
-            np.testing.assert_allclose(result.astype(float), right.astype(float), tolerance, tolerance)
+            np.testing.assert_allclose(
+                result.astype(float), right.astype(float), tolerance, tolerance
+            )
         else:
             assert abs(result.astype(int) - right).max() <= grade.error
 

@@ -7,14 +7,15 @@ from poolsmith.core import checks
 from poolsmith.core.dtypes import Shape
 from poolsmith.core.errors import NoExactAnswerError, PoolingError
 from poolsmith.core.operations import Gradient, Operation, Unpool
-from poolsmith.core.pool import Pool
+from poolsmith.core.pool import Numbering, Pool
 from poolsmith.rewrite.fusing import fused
 from poolsmith.rewrite.graph import Graph
 from poolsmith.rewrite.prover import prove
 from poolsmith.rewrite.rules import scatters
+from poolsmith.rewrite.rules.proposal import rounds
 from poolsmith.rewrite.search import Search, flattened
 from poolsmith.rewrite.sizes import Sizes
-from poolsmith.rewrite.steps import Step
+from poolsmith.rewrite.steps import OTHER_STEPS, Step, permission
 from poolsmith.rewrite.target import Target, check
 
 
@@ -88,10 +89,12 @@ def _search(
     *,
     per_plane: bool = False,
 ) -> Graph | None:
-    search = Search(target, admits)
+    search = Search(target, admits, exact=True)
     match operation:
         case Pool():
             plan = search.best(operation)
+            if plan is None and rounds(operation):
+                plan = Search(target, admits, exact=False).best(operation)
         case Unpool():
             plan = search.complete("scatter", scatters.unpooling(operation))
         case Gradient():
@@ -101,8 +104,15 @@ def _search(
 
 
 def _obstacles(operation: Operation, target: Target) -> str:
-    if not isinstance(operation, Pool):
-        needs = "an argmax, a scatter" if isinstance(operation, Gradient) else "a scatter"
-        return f"it needs {needs} and reshapes, which the target does not all run"
-    broken = dict.fromkeys(violation.message for violation in check(operation, target))
-    return "; ".join(broken) or "its steps cannot say these windows and divisors"
+    """The limits that the operation breaks, and the steps that would mend that if it ran them."""
+    pool = operation
+    if isinstance(operation, Gradient):
+        pool = replace(operation.pool, numbering=Numbering())
+    broken = check(pool, target) if isinstance(pool, Pool) else ()
+    reasons = [*dict.fromkeys(violation.message for violation in broken)]
+    able = replace(target, steps=frozenset(OTHER_STEPS))
+    if able != target and (graph := _search(operation, able)):
+        needed = set(map(permission, graph.steps)) & (able.steps - target.steps)
+        if needed:
+            reasons.append(f"a rewrite needs steps that it lacks: {', '.join(sorted(needed))}")
+    return "; ".join(reasons) or "its steps cannot say these windows and divisors"

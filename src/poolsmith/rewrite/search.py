@@ -5,22 +5,23 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from poolsmith.core.dtypes import is_float
-from poolsmith.core.pool import Max, Pool, Spec
+from poolsmith.core.pool import Max, Pool, Spec, resized
 from poolsmith.core.windows import Sliding
 from poolsmith.rewrite.graph import Builder, Graph
 from poolsmith.rewrite.measures import Subject, Written
-from poolsmith.rewrite.rules import rules_for
+from poolsmith.rewrite.rules import NAMES, rules_for
 from poolsmith.rewrite.rules.layouts import has_batch_and_channels
-from poolsmith.rewrite.rules.proposal import Pending, Trouble, slidings
+from poolsmith.rewrite.rules.proposal import Pending, Trouble, rounds, slidings
 from poolsmith.rewrite.steps import Pooling, Reshape, Step, permission
 from poolsmith.rewrite.target import Target, Violation, check
 
 STEP_COST = 4096
 """What launching a step costs, in cells."""
 MOST_STEPS = 20_000
-_DEEPEST = 24
-_MOST_POOLS = 20_000
+THOROUGH = 1000
+"""Past this many pools, the search takes each further one's first plan, not its cheapest."""
+_DEEPEST = 32
+_MOST_POOLS = 30_000
 
 
 def step_cost(step: Step, output: Spec) -> int:
@@ -83,10 +84,13 @@ class Plan(NamedTuple):
 
 
 class Search:
-    """Depth first, remembering each pool's best plan: fewest roundings, then least cost."""
+    """Depth first, remembering each pool's best plan: fewest roundings, then least cost.
 
-    def __init__(self, target: Target, admits: Callable[[Step], bool]) -> None:
-        self._target, self._admits = target, admits
+    An `exact` search never lets one integer average read another.
+    """
+
+    def __init__(self, target: Target, admits: Callable[[Step], bool], *, exact: bool) -> None:
+        self._target, self._admits, self._exact = target, admits, exact
         self._best: dict[Pool, Plan | None] = {}
         self._depth = 0
 
@@ -108,39 +112,38 @@ class Search:
         cost, steps, parts = _least_cost(sketch), 0, []
         roundings = [0] * len(sketch.inputs)
         for step, inputs, outputs in sketch.nodes:
-            if cost >= budget:
+            if cost >= budget or steps > MOST_STEPS:
                 return None
-            added, count = int(isinstance(step, Pooling) and _rounds(step, sketch.inputs[0])), 1
+            added, count = 0, 1
             if isinstance(step, Pending):
                 if (part := self.best(step.pool)) is None:
                     return None
                 parts.append(part)
-                cost += part.cost - step_cost(step, step.pool.outputs[0])
+                cost += part.cost - _floor(step.pool)
                 added, count = part.roundings, part.steps
             steps += count
             roundings += [max(roundings[value] for value in inputs) + added] * len(outputs)
-        plan = Plan(rule, sketch, tuple(parts), max(roundings), cost, steps)
-        return plan if steps <= MOST_STEPS else None
+        return Plan(rule, sketch, tuple(parts), max(roundings), cost, steps)
 
     def _cheapest(self, pool: Pool) -> Plan | None:
         violations = check(pool, self._target)
         if not violations and (step := spelled(pool)):
             builder = Builder(*pool.inputs)
-            return self.complete(None, builder.graph(*builder.add_all(step, 0)))
+            plan = self.complete(None, builder.graph(*builder.add_all(step, 0)))
+            return plan and plan._replace(roundings=int(rounds(pool)))
         trouble = _trouble(pool, violations)
         if trouble.about("dtype"):
             return None
-        sketches = [
-            (name, s)
-            for name, rule in rules_for(pool, trouble).items()
-            for s in rule(pool, trouble)
-        ]
+        rules = rules_for(pool, trouble, exact=self._exact)
+        sketches = [(NAMES[rule], sketch) for rule in rules for sketch in rule(pool, trouble)]
         best = None
         for name, sketch in sorted(sketches, key=lambda pair: _least_cost(pair[1])):
             budget = best.cost if best and best.roundings <= 1 else math.inf
             plan = self.complete(name, sketch, budget)
             if plan and (not best or (plan.roundings, plan.cost) < (best.roundings, best.cost)):
                 best = plan
+            if best and len(self._best) > THOROUGH:
+                break
         return best
 
     def _runs(self, step: Step) -> bool:
@@ -173,11 +176,16 @@ def _trouble(pool: Pool, violations: Sequence[Violation]) -> Trouble:
 
 
 def _least_cost(sketch: Graph) -> int:
-    return sum(step_cost(step, sketch.specs[outputs[0]]) for step, _, outputs in sketch.nodes)
+    return sum(
+        _floor(step.pool) if isinstance(step, Pending) else step_cost(step, sketch.specs[made[0]])
+        for step, _, made in sketch.nodes
+    )
 
 
-def _rounds(step: Pooling, x: Spec) -> bool:
-    return not is_float(x.dtype) and not isinstance(step.reduction, Max)
+def _floor(pool: Pool) -> int:
+    """What any plan for the pool must cost: a launch, and one look at each cell that it needs."""
+    needed = [min(len(w.halo(range(w.count))), w.count * w.longest) for w in pool.windows]
+    return STEP_COST + math.prod(resized(pool.shape, pool.axes, needed))
 
 
 def flattened(plan: Plan) -> Graph:

@@ -1,6 +1,6 @@
 """The proof of a pool: its values, and its indices."""
 
-from poolsmith.core.dtypes import working_float
+from poolsmith.core.dtypes import is_float, working_float
 from poolsmith.core.pool import Max, Pool
 from poolsmith.core.windows import Sliding
 from poolsmith.rewrite.grade import Grade
@@ -14,9 +14,10 @@ from poolsmith.rewrite.steps import Cast, Pooling, Reshape, Slice, Step
 
 
 def prove_pool(pool: Pool, graph: Graph) -> Grade:
-    if _is_restated(pool, graph):
-        return Grade("same_bytes")
     summing = not isinstance(pool.reduction, Max)
+    if _is_restated(pool, graph):
+        # Even so, each runtime adds floats in an order of its own.
+        return Grade("float_rounding" if summing and is_float(pool.dtype) else "same_bytes")
     casts = {step.dtype for step in graph.steps if isinstance(step, Cast)}
     if casts and not (summing and casts <= {pool.dtype, working_float(pool.dtype)}):
         raise UndecidedError("it changes the precision")

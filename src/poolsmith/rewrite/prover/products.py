@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,15 +18,31 @@ from poolsmith.rewrite.prover.rows import UNIT, Row, Weight, added
 
 BOUND = 2**24
 """The most entries that any one table, or one comparison, may have."""
+MOST_ADDITIONS = 2**27
+"""The most cells that may be added up in following one pool along one axis."""
 
 
 class UndecidedError(Exception):
     """The prover can neither prove nor refute; the message says why."""
 
 
-def bounded(entries: int) -> None:
-    if entries > BOUND:
-        raise UndecidedError(f"it would follow {entries} cells one by one; the bound is {BOUND}")
+def bounded(entries: int, bound: int = BOUND) -> None:
+    if entries > bound:
+        raise UndecidedError(f"it would follow {entries} cells one by one; the bound is {bound}")
+
+
+class Reads(NamedTuple):
+    """Output o is `weights[o]` times `lengths[o]` positions, `paces[o]` apart from `starts[o]`."""
+
+    starts: Array
+    lengths: Array
+    paces: Array
+    weights: Sequence[Weight]
+
+    @classmethod
+    def of(cls, cells: Sequence[range], weights: Sequence[Weight]) -> "Reads":
+        starts, lengths, paces = np.array([(c.start if c else 0, len(c), c.step) for c in cells]).T
+        return cls(starts, lengths, paces, weights)
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,19 +89,41 @@ class Table:
         kinds = np.where(codes < 0, -1, np.searchsorted(used, codes))
         return Table(self.anchors + other.anchors, kinds, patterns)
 
-    def combined(
-        self, axis: int, reads: Array, weights: Sequence[Weight], *, summing: bool
-    ) -> "Table":
-        """Output o is `weights[o]` times the sum, or the union, of positions `reads[o]` (or -1)."""
-        bounded(self.kinds.size // self.kinds.shape[axis] * reads.size)
-        kinds = np.where(reads < 0, -1, np.moveaxis(self.kinds, axis, -1)[..., reads])
-        anchors = np.moveaxis(self.anchors, axis, -1)[..., reads]
+    def combined(self, axis: int, reads: Reads, *, summing: bool) -> "Table":
+        """Each output along the axis is the weighted sum, or the union, of the positions it reads."""
+        lines = self.moved(lambda array: np.moveaxis(array, axis, -1))
+        models, model_of = lines._alike(reads)
+        starts, lengths, paces = reads.starts[models], reads.lengths[models], reads.paces[models]
+        bounded(lines.kinds[..., 0].size * max(len(models) * int(lengths.max()), len(model_of)))
+        taps = np.arange(max(lengths.max(), 1))
+        places = np.where(taps < lengths[:, None], starts[:, None] + taps * paces[:, None], -1)
+        table = lines._gathered(places, [reads.weights[o] for o in models], summing)
+        shifts = lines.anchors[..., reads.starts] - lines.anchors[..., starts[model_of]]
+        table = table.moved(lambda array: array[..., model_of])
+        table = replace(table, anchors=np.where(table.kinds < 0, 0, table.anchors + shifts))
+        return table.moved(lambda array: np.moveaxis(array, -1, axis))
+
+    def _alike(self, reads: Reads) -> tuple[Array, Array]:
+        """The classes of outputs that differ only by a move: those within one even stretch."""
+        breaks = np.diff(self.kinds) != 0
+        breaks[..., 1:] |= np.diff(self.anchors, 2) != 0
+        stretches = np.cumsum([False, *breaks.any(tuple(range(breaks.ndim - 1)))])
+        ends = reads.starts + np.maximum(reads.lengths - 1, 0) * reads.paces
+        first, last = stretches[reads.starts], stretches[ends]
+        place = np.where(first == last, first, -1 - reads.starts)
+        return classes(np.stack([place, reads.lengths, reads.paces, _marks(reads.weights)], 1))
+
+    def _gathered(self, places: Array, weights: Sequence[Weight], summing: bool) -> "Table":
+        """Along the last axis, output o combines `places[o]`, in which -1 is no place."""
+        kinds = np.where(places < 0, -1, self.kinds[..., places])
+        anchors = self.anchors[..., places]
         lowest = np.where(kinds < 0, np.iinfo(np.int64).max, anchors).min(-1)
         offsets = np.where(kinds < 0, 0, anchors - lowest[..., None])
-        distinct = {weight: n for n, weight in enumerate(dict.fromkeys(weights))}
-        marks = np.broadcast_to([distinct[weight] for weight in weights], lowest.shape)
+        marks = np.broadcast_to(_marks(weights), lowest.shape)
         keys = np.concatenate([kinds, offsets, marks[..., None]], -1).reshape(lowest.size, -1)
         firsts, inverse = classes(keys)
+        sizes = np.array([*(len(pattern.cells) for pattern in self.patterns), 0])
+        bounded(int(sizes[kinds.reshape(lowest.size, -1)[firsts]].sum()), MOST_ADDITIONS)
         patterns = []
         for first in firsts:
             at = np.unravel_index(first, lowest.shape)
@@ -92,7 +131,7 @@ class Table:
             rows = (self.patterns[kind].moved(o) for kind, o in parts if kind >= 0)
             patterns.append(added(rows, summing=summing).scaled(weights[at[-1]]))
         result = np.where((kinds < 0).all(-1), -1, inverse.reshape(lowest.shape))
-        return Table(np.moveaxis(lowest, -1, axis), np.moveaxis(result, -1, axis), tuple(patterns))
+        return Table(lowest, result, tuple(patterns))
 
     def separated(self) -> list["Table"]:
         """The table as a product, with every axis on its own along which it only moves."""
@@ -171,6 +210,12 @@ def joined(tables: Sequence[Table], axes: Iterable[int], shape: Shape) -> Table:
     bounded(math.prod(spread))
     extra = [Table.of(np.zeros(spread, np.int64))] if math.prod(spread) > 1 or not tables else []
     return functools.reduce(Table.times, [*tables, *extra])
+
+
+def _marks(weights: Sequence[Weight]) -> Array:
+    """Equal integers for equal weights."""
+    distinct: dict[tuple[int, int], int] = {}
+    return np.array([distinct.setdefault(w.as_integer_ratio(), len(distinct)) for w in weights])
 
 
 def classes(keys: Array) -> tuple[Array, Array]:

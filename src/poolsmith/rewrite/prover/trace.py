@@ -13,8 +13,7 @@ from poolsmith.core.dtypes import DType, finite_range, is_float, working_float
 from poolsmith.core.pool import Max, Norm, Pool, Reduction, Spec
 from poolsmith.core.quant import Rounding
 from poolsmith.rewrite import steps
-from poolsmith.rewrite.prover.products import UndecidedError, bounded
-from poolsmith.rewrite.prover.rows import Weight
+from poolsmith.rewrite.prover.products import Reads, UndecidedError, bounded
 from poolsmith.rewrite.prover.unions import Union, concatenated
 
 
@@ -120,9 +119,8 @@ def followed(step: steps.Step, inputs: Sequence[Trace], output: Spec, summing: b
                 if len(vector) == 1:
                     x = x.mapped(functools.partial(Union.times, weight=vector[0]))
                 else:
-                    x = _combined(
-                        x, axis, [range(o, o + 1) for o in range(len(vector))], vector, True
-                    )
+                    own = [range(o, o + 1) for o in range(len(vector))]
+                    x = _combined(x, axis, Reads.of(own, vector), summing)
             return x.then(SUM)
         case steps.Power() if x.spec.dtype == working_float(x.spec.dtype):
             return _raised(x, step.p, step.absolute, step.root)
@@ -133,7 +131,7 @@ def followed(step: steps.Step, inputs: Sequence[Trace], output: Spec, summing: b
 
 def of_pool(pool: Pool) -> Trace:
     """What the source computes."""
-    bounded(max(windows.count * windows.longest for windows in pool.windows))
+    bounded(max(windows.count for windows in pool.windows))
     tables = {
         axis: [(windows.cells(o), windows.divisor(o)) for o in range(windows.count)]
         for axis, windows in zip(pool.axes, pool.windows, strict=True)
@@ -152,7 +150,7 @@ def _step_pooled(x: Trace, step: steps.Pooling, summing: bool) -> Trace:
         size, (before, after), dilation = x.spec.shape[axis], step.pads[n], step.dilation[n]
         span = (step.kernel[n] - 1) * dilation + 1
         starts = range(-before, size + after - span + 1, step.stride[n])
-        bounded(len(starts) * step.kernel[n])
+        bounded(len(starts))
         firsts = (start if start >= 0 else start % dilation for start in starts)
         cells = [
             range(f, min(s + span, size), dilation) for f, s in zip(firsts, starts, strict=True)
@@ -161,7 +159,7 @@ def _step_pooled(x: Trace, step: steps.Pooling, summing: bool) -> Trace:
     given = step.divisor if isinstance(step.divisor, int) else None
     if isinstance(step.reduction, Max) == summing:
         single = summing and math.prod(step.kernel) == 1 and step.reduction == Max()
-        if not (single and step.rounding.keeps_codes):
+        if step.padded or not (single and step.rounding.keeps_codes):
             raise UndecidedError("it mixes maxima with sums")
         kept = [
             [c[0] for c, _ in tables[a]] if a in tables else range(n)
@@ -187,7 +185,7 @@ def _pooled(
     for axis, table in tables.items():
         divides = summing and given is None
         weights = [Fraction(1, max(divisor, 1)) if divides else 1 for _, divisor in table]
-        x = _combined(x, axis, [cells for cells, _ in table], weights, summing)
+        x = _combined(x, axis, Reads.of([cells for cells, _ in table], weights), summing)
         gain *= max(len(cells) * w for (cells, _), w in zip(table, weights, strict=True))
     if isinstance(reduction, Max):
         x = x.then(Act("max", reduction.nan if is_float(dtype) else None))
@@ -200,13 +198,8 @@ def _pooled(
     return x.then(Act("round", Rounded(how, gain)))
 
 
-def _combined(
-    x: Trace, axis: int, cells: Sequence[range], weights: Sequence[Weight], summing: bool
-) -> Trace:
-    starts, lengths, paces = np.array([(c.start, len(c), c.step) for c in cells]).T[..., None]
-    taps = np.arange(max(lengths.max(), 1))
-    reads = np.where(taps < lengths, starts + taps * paces, -1)
-    return x.mapped(lambda union: union.combined(axis, reads, weights, summing=summing))
+def _combined(x: Trace, axis: int, reads: Reads, summing: bool) -> Trace:
+    return x.mapped(lambda union: union.combined(axis, reads, summing=summing))
 
 
 def _raised(x: Trace, p: float, absolute: bool, root: bool) -> Trace:

@@ -9,8 +9,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from poolsmith.core.dtypes import Array, Shape
-from poolsmith.rewrite.prover.products import Product, Table, bounded, classes, joined
+from poolsmith.core.dtypes import Shape
+from poolsmith.rewrite.prover.products import Product, Reads, Table, bounded, classes, joined
 from poolsmith.rewrite.prover.rows import Row, Weight, added
 
 
@@ -44,14 +44,12 @@ class Union:
     def times(self, weight: Weight) -> "Union":
         return Union(self.shape, tuple(replace(p, weight=p.weight * weight) for p in self.products))
 
-    def combined(
-        self, axis: int, reads: Array, weights: Sequence[Weight], *, summing: bool
-    ) -> "Union":
+    def combined(self, axis: int, reads: Reads, *, summing: bool) -> "Union":
         """See `Table.combined`."""
         parts = (product.split([axis], self.shape) for product in self.products)
         return self._of(
-            _with(self.shape, axis, len(reads)),
-            [rest.times([t.combined(axis, reads, weights, summing=summing)]) for rest, t in parts],
+            _with(self.shape, axis, len(reads.starts)),
+            [rest.times([t.combined(axis, reads, summing=summing)]) for rest, t in parts],
         )
 
     def taken(self, axis: int, positions: Sequence[int]) -> "Union":

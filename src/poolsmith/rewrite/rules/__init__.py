@@ -2,34 +2,47 @@
 
 from poolsmith.core.pool import Pool
 from poolsmith.rewrite.rules import arithmetic, borders, cascades, layouts, sampling
-from poolsmith.rewrite.rules.proposal import Rule, Trouble
+from poolsmith.rewrite.rules.proposal import Rule, Trouble, rounds
 
-_GENERAL: dict[str, Rule] = {
-    "trim": borders.trim,
-    "explicit padding": borders.explicit_padding,
-    "constant map": arithmetic.constant_map,
-    "cascade": cascades.cascade,
-    "per-axis split": cascades.per_axis,
-    "weighted halves": cascades.weighted_halves,
-    "subsample": sampling.subsample,
-    "border regions": borders.border_regions,
-    "adaptive as slices": borders.adaptive_as_slices,
-    "phases": sampling.phases,
-    "phases by reshape": sampling.phases_by_reshape,
-    "as 2-D": layouts.as_two_axes,
-    "stacked taps": layouts.stack_taps,
-    "refold": layouts.refold,
-    "transpose": layouts.transpose,
-    "Lp as an average": arithmetic.lp_as_average,
+__all__ = ["NAMES", "rules_for"]
+
+_FIRST: dict[Rule, str] = {
+    layouts.batch_and_channels: "batch and channels",
+    borders.empty_windows: "empty windows",
+    arithmetic.lp_as_average: "Lp as an average",
 }
+_GENERAL: dict[Rule, str] = {
+    borders.trim: "trim",
+    borders.explicit_padding: "explicit padding",
+    arithmetic.constant_map: "constant map",
+    sampling.subsample: "subsample",
+    borders.border_regions: "border regions",
+    borders.adaptive_as_slices: "adaptive as slices",
+    sampling.phases: "phases",
+    sampling.phases_by_reshape: "phases by reshape",
+    layouts.as_two_axes: "as 2-D",
+    layouts.stack_taps: "stacked taps",
+    layouts.refold: "refold",
+    layouts.windows_as_planes: "windows as planes",
+    layouts.transpose: "transpose",
+}
+_STAGED: dict[Rule, str] = {
+    cascades.cascade: "cascade",
+    cascades.per_axis: "per-axis split",
+    cascades.weighted_halves: "weighted halves",
+}
+NAMES = _FIRST | _GENERAL | _STAGED
 
 
-def rules_for(pool: Pool, trouble: Trouble) -> dict[str, Rule]:
-    """The rules to try, by name. Most take a usual layout and no empty window for granted."""
+def rules_for(pool: Pool, trouble: Trouble, *, exact: bool) -> list[Rule]:
+    """The rules to try. Most take a usual layout and no empty window for granted."""
     if not layouts.has_batch_and_channels(pool):
-        return {"batch and channels": layouts.batch_and_channels}
+        return [layouts.batch_and_channels]
     if any(windows.empty() for windows in pool.windows):
-        return {"empty windows": borders.empty_windows}
+        return [borders.empty_windows]
+    if trouble.about("reduction", "norm"):
+        return [arithmetic.lp_as_average]
     if len(pool.axes) == 1 and trouble.about("rank"):
-        return {"as 2-D": layouts.as_two_axes}
-    return _GENERAL
+        return [layouts.as_two_axes]
+    staged = () if exact and rounds(pool) else _STAGED
+    return [*_GENERAL, *staged, arithmetic.lp_as_average]

@@ -18,7 +18,7 @@ def constant_map(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
     if not (windows and isinstance(pool.reduction, Mean) and is_float(pool.dtype)):
         return
     choices = [[replace(w, counted=(-w.before, w.size + w.after)) for w in windows]]
-    if trouble.about("divisor") and any(map(is_padded, windows)):
+    if trouble.about("divisor", "padding") and any(map(is_padded, windows)):
         choices.append([replace(w, counted=(0, w.size)) for w in windows])
     for others in choices:
         factors = {

@@ -1,7 +1,6 @@
 """Rules for padding, and for windows that are not all alike."""
 
 import itertools
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -32,7 +31,7 @@ def empty_windows(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
         return
     runs = [range(outputs[0], outputs[-1] + 1) for outputs in full]
     if [len(run) for run in runs] == [w.count for w in pool.windows]:
-        yield from _by_regions(pool)
+        yield from _by_regions(pool, [bool(w.empty()) for w in pool.windows])
         return
     inner = [w.tile(run, range(w.size)) for w, run in zip(pool.windows, runs, strict=True)]
     pads = {
@@ -72,30 +71,25 @@ def border_regions(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
     # A maximum's padding can stay, or be written out, unless the padding is what is wrong.
     other_ways = isinstance(pool.reduction, Max) and pool.numbering is None
     at_fault = trouble.about("pad", "padding", "pad_reaches_kernel")
-    if any(map(is_padded, slidings(pool))) and (at_fault or not other_ways):
-        yield from _by_regions(pool)
+    if at_fault or not other_ways:
+        yield from _by_regions(pool, [is_padded(w) for w in slidings(pool)])
 
 
 def adaptive_as_slices(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
     """Pool each run of evenly spaced, equal windows apart, and concatenate."""
-    if not slidings(pool):
-        yield from _by_regions(pool)
+    yield from _by_regions(pool, [not isinstance(w, Sliding) for w in pool.windows])
 
 
-def _by_regions(pool: Pool) -> Iterator[Graph]:
-    runs = [list(itertools.islice(_runs(w), MOST_PIECES + 1)) for w in pool.windows]
-    if not 1 < math.prod(map(len, runs)) <= MOST_PIECES:
-        return
-    sketch = Sketch(pool)
-
-    def assemble(chosen: Sequence[range]) -> Sequence[int]:
-        depth = len(chosen)
-        if depth == len(runs):
-            return _region(sketch, pool, chosen)
-        parts = [assemble([*chosen, run]) for run in runs[depth]]
-        return [sketch.concat(same, pool.axes[depth]) for same in zip(*parts, strict=True)]
-
-    yield sketch.graph(*assemble([]))
+def _by_regions(pool: Pool, uneven: Sequence[bool]) -> Iterator[Graph]:
+    """Cut one of the uneven axes into runs: that may be enough to make the others legal."""
+    whole = [range(w.count) for w in pool.windows]
+    for n in itertools.compress(itertools.count(), uneven):
+        runs = list(itertools.islice(_runs(pool.windows[n]), MOST_PIECES + 1))
+        if 1 < len(runs) <= MOST_PIECES:
+            sketch = Sketch(pool)
+            parts = [_region(sketch, pool, [*whole[:n], run, *whole[n + 1 :]]) for run in runs]
+            outputs = zip(*parts, strict=True)
+            yield sketch.graph(*(sketch.concat(same, pool.axes[n]) for same in outputs))
 
 
 def _runs(w: Windows) -> Iterator[range]:

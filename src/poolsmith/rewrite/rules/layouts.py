@@ -9,6 +9,8 @@ from poolsmith.core.pool import Pool, resized
 from poolsmith.core.windows import Sliding, Windows, sliding
 from poolsmith.rewrite.graph import Graph
 from poolsmith.rewrite.rules.proposal import (
+    MOST_PIECES,
+    SIDES,
     Pending,
     Sketch,
     Trouble,
@@ -16,6 +18,7 @@ from poolsmith.rewrite.rules.proposal import (
     is_padded,
     is_tight,
     is_unpooled,
+    rounds,
     slidings,
     unpooled,
 )
@@ -80,20 +83,59 @@ def transpose(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
 
 
 def refold(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
-    """Where a window spans whole rows, reshape it to fewer, longer rows."""
+    """Where each window is one unbroken run of cells, reshape it to rows of another length."""
     windows = slidings(pool)
-    if pool.numbering is not None or not trouble.about("rank", "kernel_height"):
+    if pool.numbering is not None or not trouble.about("rank", *SIDES):
         return
     for n, (w, row) in enumerate(itertools.pairwise(windows)):
-        if not (is_tight(w) and is_tight(row) and row.count == 1):
+        unbroken = row.count == 1 or (w.size == 1 and not trouble.about("rank"))
+        if not (unbroken and is_tight(w) and is_tight(row)):
             continue
-        most = trouble.bounds.get("kernel_height") or 1
-        stride = w.stride if w.count > 1 else w.kernel
-        folds = (d for d in divisors_of(math.gcd(w.kernel, stride)) if w.kernel <= d * most)
-        if (fold := next(folds, 1)) > 1:
-            rows = sliding(w.size // fold, w.kernel // fold, stride // fold if w.count > 1 else 1)
-            longer = sliding(fold * row.size, fold * row.size)
-            yield _reshaped(pool, [*windows[:n], rows, longer, *windows[n + 2 :]])
+        kernel = w.kernel * row.kernel
+        stride = row.stride if row.count > 1 else w.stride * row.size if w.count > 1 else 0
+        length = _row_length(kernel, divisors_of(math.gcd(kernel, stride)), trouble)
+        if length and length != row.size:
+            rows = sliding(w.size * row.size // length, kernel // length, stride // length or 1)
+            yield _reshaped(pool, [*windows[:n], rows, sliding(length, length), *windows[n + 2 :]])
+
+
+def _row_length(kernel: int, lengths: Sequence[int], trouble: Trouble) -> int | None:
+    """Which of these lengths to fold a window of `kernel` cells to."""
+    if trouble.about("rank"):
+        return kernel if kernel in lengths else None
+    if tallest := trouble.most("kernel_height"):
+        return next((length for length in lengths if kernel <= length * tallest), None)
+    if widest := trouble.most("kernel_width"):
+        return max(length for length in lengths if length <= widest)
+    return min(lengths, key=lambda length: max(length, kernel // length))
+
+
+def windows_as_planes(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Give each window along an axis a plane of its own: an integer average stays one sum."""
+    windows = slidings(pool)
+    n = next((n for n, w in enumerate(windows) if w.count > 1), None)
+    if n is None or not (rounds(pool) and trouble.about(*SIDES) and all(map(is_tight, windows))):
+        return
+    sketch, axis, w, x = Sketch(pool), pool.axes[n], windows[n], 0
+    if w.stride != w.kernel:
+        if w.count > MOST_PIECES:
+            return
+        x = sketch.concat([sketch.slice(0, {axis: w.cells(o)}) for o in range(w.count)], axis)
+    batch, outer = pool.shape[0], math.prod(pool.shape[1:axis])
+    # The windows join the axis before the pooled ones: the channels, or else the batch.
+    host = pool.axes[0] - 1
+
+    def swapped(x: int, first: int, second: int) -> int:
+        if 1 in (first, second):
+            return x
+        rest = math.prod(sketch.shape(x)) // (batch * first * second)
+        return sketch.transpose(sketch.reshape(x, (batch, first, second, rest)), (0, 2, 1, 3))
+
+    planes = resized(pool.shape, (host, axis), (pool.shape[host] * w.count, w.kernel))
+    lone = [*windows[:n], sliding(w.kernel, w.kernel), *windows[n + 1 :]]
+    (x,) = sketch.pool(sketch.reshape(swapped(x, outer, w.count), planes), pool, lone)
+    x = swapped(x, w.count, math.prod(pool.output_shape[1:axis]))
+    yield sketch.graph(sketch.reshape(x, pool.output_shape))
 
 
 def stack_taps(pool: Pool, trouble: Trouble) -> Iterator[Graph]:

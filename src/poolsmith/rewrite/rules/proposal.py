@@ -16,6 +16,8 @@ from poolsmith.rewrite.graph import Builder, Graph
 from poolsmith.rewrite.steps import Concat, Pad, Reshape, Scale, Slice, Step, Transpose
 
 MOST_PIECES = 4096
+SIDES = ("kernel", "kernel_height", "kernel_width")
+STRIDES = ("stride", "stride_taken")
 
 
 @dataclass(frozen=True)
@@ -42,11 +44,15 @@ class Trouble(NamedTuple):
     def about(self, *measures: str) -> bool:
         return any(measure in self.bounds for measure in measures)
 
+    def most(self, *measures: str) -> int | None:
+        """The tightest broken maximum among these measures."""
+        return min(filter(None, map(self.bounds.get, measures)), default=None)
+
     def side(self) -> int | None:
         """The longest kernel side or stride that mends the broken limits on those."""
-        sides = [self.bounds.get(m) for m in ("kernel", "kernel_height", "kernel_width", "stride")]
-        area = self.bounds.get("kernel_area")
-        return min(filter(None, [*sides, area and math.isqrt(area)]), default=None)
+        area = self.most("kernel_area")
+        sides = self.most(*SIDES, *STRIDES), area and math.isqrt(area)
+        return min(filter(None, sides), default=None)
 
 
 Rule: TypeAlias = Callable[[Pool, Trouble], Iterator[Graph]]
@@ -143,6 +149,11 @@ def splits(pool: Pool) -> bool:
     """Whether the pool may run as a pool of pools."""
     plain_mean = isinstance(pool.reduction, Mean) and pool.divisor is None
     return pool.numbering is None and (plain_mean or isinstance(pool.reduction, Max))
+
+
+def rounds(pool: Pool) -> bool:
+    """Whether the pool rounds a sum to an integer, which an exact rewrite does only once."""
+    return not is_float(pool.dtype) and not isinstance(pool.reduction, Max)
 
 
 def first_stage(pool: Pool) -> Pool:

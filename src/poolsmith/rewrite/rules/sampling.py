@@ -8,6 +8,8 @@ from poolsmith.core.pool import Max, Pool, resized
 from poolsmith.core.windows import Sliding, ceil_div, same_pads, sliding
 from poolsmith.rewrite.graph import Graph
 from poolsmith.rewrite.rules.proposal import (
+    SIDES,
+    STRIDES,
     Pending,
     Sketch,
     Trouble,
@@ -24,8 +26,11 @@ _Denser = tuple[Sliding, range]
 
 def subsample(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
     """Pool at a smaller stride, or with SAME padding, and slice out the wanted outputs."""
-    windows, most = slidings(pool), trouble.bounds.get("stride")
-    if not windows or not trouble.about("stride", "padding"):
+    windows, most = slidings(pool), trouble.most(*STRIDES)
+    if not windows or not trouble.about(*STRIDES, "padding"):
+        return
+    # More windows make every other fault dearer to mend, so those come first.
+    if trouble.about(*SIDES, "kernel_area", "dilation", "rank"):
         return
     strides = [max(d for d in divisors_of(w.stride) if d <= (most or d)) for w in windows]
     if most:

@@ -1,0 +1,158 @@
+"""Each rule on a pool that calls for it, and the search's choices between them."""
+
+import numpy as np
+import pytest
+
+import poolsmith as ps
+from poolsmith import rewrite
+from poolsmith.core.errors import NoExactAnswerError
+from poolsmith.rewrite.rules import NAMES
+from poolsmith.rewrite.search import STEP_COST, step_cost
+from tests.rewrite.cases import assert_as_graded, assert_legal, random_input, tflite_pool
+
+SAME, ROUNDED = "same bytes", "same up to float rounding"
+VALID_ONLY = "count_include_pad=False"
+EMPTY = "paddle.pool2d(pooling_type='avg', ksize=[1, 1], strides=[2, 2], ceil_mode=True)"
+
+# rule, target, operator, shape, dtype, grade, and the most steps
+CASES = [
+    ("batch and channels", "portable", "max_pool(2)", (6, 8), "float32", SAME, 3),
+    ("empty windows", "portable", EMPTY, (1, 2, 4, 4), "float32", ROUNDED, 2),
+    ("Lp as an average", "rk3588", "lp_pool(3, 2)", (1, 2, 8, 8), "float32", ROUNDED, 4),
+    ("Lp as an average", "rk3588", "lp_pool(2, 2)", (1, 2, 8, 8), "float16", ROUNDED, 6),
+    ("trim", "tosa-8k", "max_pool(2)", (1, 2, 7, 7), "int8", SAME, 2),
+    ("explicit padding", "tosa-8k", "avg_pool(3, 1, 1)", (1, 2, 8, 8), "int8", SAME, 2),
+    ("explicit padding", "ethos-u55", tflite_pool("MAX", 5, 4), (1, 18, 18, 2), "int8", SAME, 2),
+    ("constant map", "rk3588", f"avg_pool(3, 1, 1, {VALID_ONLY})", (1, 2, 8, 8), "float32", ROUNDED, 2),
+    ("constant map", "portable", "avg_pool(2, divisor=3)", (1, 2, 8, 8), "float32", ROUNDED, 2),
+    ("subsample", "rk3588", "max_pool(3, 9)", (1, 2, 30, 30), "float32", SAME, 2),
+    ("subsample", "ethos-u55", tflite_pool("AVERAGE", 5, 4), (1, 18, 18, 2), "int8", SAME, 2),
+    ("border regions", "ethos-u85", tflite_pool("AVERAGE", 9, 1), (1, 12, 12, 2), "int8", SAME, 171),
+    ("border regions", "ethos-u85", tflite_pool("AVERAGE", (3, 11), 1), (1, 12, 12, 2), "int8", SAME, 53),
+    ("adaptive as slices", "portable", "adaptive_avg_pool((3, 2))", (1, 2, 8, 8), "int8", SAME, 7),
+    ("phases", "timvx", "max_pool(3, 2, dilation=2)", (1, 2, 9, 9), "float32", SAME, 2),
+    ("phases by reshape", "timvx", "max_pool((3, 1), 1, dilation=5)", (1, 2, 20, 4), "int8", SAME, 3),
+    ("as 2-D", "tosa-8k", "torch.max_pool1d(kernel_size=2)", (1, 2, 8), "float32", SAME, 3),
+    ("per-axis split", "rk3588", "max_pool(3, 2, 1)", (1, 2, 7, 7, 7), "float32", SAME, 5),
+    ("stacked taps", "rk3588", "avg_pool(2)", (1, 2, 4, 4, 4), "int8", SAME, 8),
+    ("refold", "ethos-u55", "global_avg_pool(layout='NHWC')", (1, 300, 2, 1), "int8", SAME, 2),
+    ("refold", "tosa-8k", "global_avg_pool()", (1, 1, 1, 9000), "int8", SAME, 2),
+    ("windows as planes", "rk3588", "avg_pool(8)", (1, 2, 16, 24), "int8", SAME, 10),
+    ("windows as planes", "rk3588", "avg_pool(11, 3, layout='NHWC')", (2, 17, 14, 2), "int8", SAME, 13),
+    ("transpose", "ethos-u55", "avg_pool((257, 2), 1, layout='NHWC')", (1, 260, 4, 1), "int8", SAME, 3),
+    ("cascade", "rk3588", "max_pool(13, 1, 6)", (1, 2, 19, 19), "float32", SAME, 2),
+    ("cascade", "rk3588", "avg_pool(14)", (1, 2, 28, 28), "float32", ROUNDED, 2),
+    ("weighted halves", "rk3588", "avg_pool((11, 2), 1)", (1, 2, 20, 6), "float32", ROUNDED, 8),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize(("rule", "target", "text", "shape", "dtype", "grade", "steps"), CASES)
+def test_rule(rule, target, text, shape, dtype, grade, steps):
+    op = ps.parse(text)
+    graph = op.lower(target, shape, dtype=dtype)
+    assert rule in graph.rules
+    assert str(graph.grade) == grade
+    assert len(graph.nodes) <= steps
+    assert_legal(graph, rewrite.load_target(target))
+    x = random_input(np.random.default_rng(0), graph.inputs[0])
+    assert_as_graded(graph.grade, [graph(x)], [op.reference(x)])
+
+
+def test_every_rule_has_a_case():
+    assert {case[0] for case in CASES} == set(NAMES.values())
+
+
+@pytest.mark.parametrize(
+    ("text", "pads"),
+    [
+        ("onnx.MaxPool(kernel_shape=[3, 3], strides=[2, 2], ceil_mode=1)", (0, 1)),
+        ("onnx.MaxPool(kernel_shape=[3, 3], strides=[2, 2], auto_pad='SAME_LOWER')", (1, 0)),
+    ],
+)
+def test_ceil_and_same_become_explicit_pads(text, pads):
+    (step,) = ps.parse(text).lower("portable", (1, 1, 6, 6)).steps
+    assert step.pads == (pads, pads)
+
+
+def cost(graph):
+    return sum(step_cost(step, graph.specs[made[0]]) for step, _, made in graph.nodes)
+
+
+def test_the_cost_weighs_launches_against_wasted_windows():
+    op = ps.parse(tflite_pool("AVERAGE", 5, 4))
+    small, large = (op.lower("ethos-u55", (1, 18, 18, c), dtype="int8") for c in (2, 512))
+    assert (small.rules, large.rules[0]) == (("subsample",), "border regions")
+    assert cost(large) < cost(small.at(large.inputs[0].shape))
+    assert cost(small) < STEP_COST * len(large.nodes)
+
+
+def test_an_inexact_rewrite_needs_its_error_allowed():
+    op, shape = ps.parse("global_avg_pool(layout='NHWC')"), (1, 300, 300, 1)
+    with pytest.raises(rewrite.NeedsErrorAllowedError, match="off by at most 1 integer step"):
+        op.lower("ethos-u55", shape, dtype="int8")
+    graph = op.lower("ethos-u55", shape, dtype="int8", allow_error=1)
+    assert (graph.grade.kind, graph.grade.error) == ("integer_steps", 1)
+
+
+def test_an_allowed_error_is_not_spent_where_an_exact_rewrite_exists():
+    graph = ps.parse("avg_pool(14)").lower("rk3588", (1, 2, 28, 28), dtype="int8", allow_error=5)
+    assert graph.grade.kind == "same_bytes"
+
+
+@pytest.mark.parametrize(
+    ("target", "text", "shape"),
+    [
+        ("ethos-u85", "max_pool(300, layout='NHWC')", (1, 600, 600, 8)),
+        ("tosa-8k", "max_pool((1, 8193), 1)", (1, 1, 1, 12000)),
+        ("rk3588", "max_pool((38, 45), (38, 2), (4, 22))", (1, 64, 334, 334)),
+        ("cv183x", "max_pool(3, 17, 1)", (1, 512, 4000, 4000)),
+        ("portable", "max_pool((1, 3), (1, 2), ceil_mode=True)", (1, 1, 1, 10**9)),
+    ],
+)
+def test_large_pools_are_proven(target, text, shape):
+    graph = ps.parse(text).lower(target, shape, dtype="int8")
+    assert graph.grade.kind == "same_bytes"
+    assert_legal(graph, rewrite.load_target(target))
+
+
+@pytest.mark.parametrize(
+    ("target", "text", "options", "reason"),
+    [
+        ("ethos-u55", "max_pool(2)", {}, "the dtype is float32"),
+        ("cv183x", "lp_pool(2, 2)", {}, "the reduction is lp.*steps that it lacks: power"),
+        ("rknpu", "avg_pool(3, 1, 1)", {"dtype": "int8"}, "steps that it lacks: pad"),
+        ("rk3588", "max_pool(2)", {"return_indices": True}, "indices is not supported"),
+    ],
+)
+def test_a_refusal_gives_its_reason(target, text, options, reason):
+    with pytest.raises(NoExactAnswerError, match=f"no rewrite fits {target}: .*{reason}"):
+        ps.parse(text).lower(target, (1, 2, 8, 8), **options)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "reason"),
+    [
+        ({"allow_error": -1}, "allow_error"),
+        ({"allow_error": 0.5}, "allow_error"),
+        ({"shape": (1, 0, 8, 8)}, "no cells"),
+        ({"target": "ethos"}, "ethos-u55"),
+        ({"target": 3}, "a target's name"),
+    ],
+)
+def test_bad_arguments(arguments, reason):
+    with pytest.raises(ps.PoolingError, match=reason):
+        ps.parse("max_pool(2)").lower(**{"target": "portable", "shape": (1, 1, 8, 8), **arguments})
+
+
+def test_a_graph_refuses_inputs_that_it_was_not_lowered_for():
+    graph = ps.parse("max_pool(2)").lower("portable", (1, 1, 4, 4))
+    x = np.zeros((1, 1, 4, 4), "float32")
+    for inputs in ([x[..., 1:]], [x.astype("int8")], [x, x], []):
+        with pytest.raises(ps.PoolingError, match="the graph"):
+            graph(*inputs)
+
+
+def test_a_result_is_never_a_view_of_the_input():
+    builder = rewrite.Builder(*ps.parse("max_pool(1)").lower("portable", (1, 1, 4, 4)).inputs)
+    x = np.zeros((1, 1, 4, 4), "float32")
+    assert not np.shares_memory(x, builder.graph(builder.add(rewrite.Reshape((16,)), 0))(x))
