@@ -89,6 +89,23 @@ def test_node_names_are_printed_as_plain_text(run, path):
     assert all(c.isprintable() or c == "\n" for c in out)
 
 
+def test_the_readers_warnings_do_not_carry_names_to_the_terminal(path):
+    model = onnx.load(path)
+    model.graph.node[0].input[0] = "absent\x1b[2J"
+    onnx.save(model, path)
+    command = [sys.executable, "-m", "poolsmith", "check", path, "--target", "rk3588"]
+    done = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr, "unknown" in done.stdout) == (1, "", True)
+
+
+@pytest.mark.parametrize("name", [b"wide", b"\x01y"])
+def test_a_node_whose_names_are_not_utf8_is_left_alone(name, path, tmp_path):
+    path.write_bytes(path.read_bytes().replace(name, name[:-1] + b"\xfb"))
+    report = models.legalize(path, "rk3588", tmp_path / "out.onnx", shape=(1, 2, 6, 6))
+    assert onnx_tools.statuses(report) == ["unknown", "rewritten"]
+    assert "UTF-8" in report["nodes"][0]["reason"]
+
+
 def test_targets_lists_every_target_and_shows_one(run):
     status, out, _ = run("targets")
     assert status == 0

@@ -307,3 +307,18 @@ def test_other_pooling_nodes_are_listed(tmp_path, out):
     assert "does not fit" in report["nodes"][3]["reason"]
     assert not report["ok"]
     assert onnx.load(out) == onnx.load(path)
+
+
+def test_a_rewrite_that_the_opset_cannot_spell_spoils_only_its_own_node(tmp_path, out):
+    """Before opset 21 there is no 16-bit QuantizeLinear to put after a new step."""
+    text = """g (int16[1,2,12,12] x, float[1,2,12,12] f) => (int16[?,?,?,?] y, float[?,?,?,?] z)
+        <float scale = {0.5}, int16 zero = {0}> {
+        a = DequantizeLinear(x, scale, zero)
+        b = MaxPool<kernel_shape=[9,9]>(a)
+        y = QuantizeLinear(b, scale, zero)
+        z = MaxPool<kernel_shape=[9,9]>(f) }"""
+    path = save(tmp_path, text)
+    assert statuses(check(path, "rk3588")) == ["illegal", "rewritable"]
+    report = legalize(path, "rk3588", out)
+    assert statuses(report) == ["illegal", "rewritten"]
+    assert "opset 21" in report["nodes"][0]["reason"]

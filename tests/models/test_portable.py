@@ -12,7 +12,8 @@ import poolsmith as ps
 from poolsmith.models import check, legalize
 from tests.models.onnx_tools import openvino, ort
 
-LINES = Path(__file__).with_name("onnx_reports.jsonl").read_text().splitlines()
+REPORTS = Path(__file__).with_name("onnx_reports.jsonl")
+CASES = [json.loads(line) for line in REPORTS.read_text().splitlines()]
 
 
 def array(tensor):
@@ -25,7 +26,7 @@ def declared(name, example):
 
 
 @pytest.mark.parametrize("opset", [19, 22])
-@pytest.mark.parametrize("case", map(json.loads, LINES), ids=lambda case: case["id"])
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
 def test_runtimes_and_the_checker_agree_with_the_reference(case, opset, tmp_path):
     x, recorded = array(case["inputs"][0]), list(map(array, case["outputs"]))
     names = ["y", "indices"][: len(recorded)]

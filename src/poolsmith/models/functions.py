@@ -71,10 +71,9 @@ def _wrong_format(model: ModelFile, target: Target) -> str:
 
 
 def _judge(model: ModelFile, target: Target, allow_error: int) -> Judge:
-    spelling = target
-    if model.format in target.formats and model.format != "paddle":
-        spelling = for_format(target, model.format, model.opset)
-    return Judge(target, spelling, allow_error)
+    if model.format not in target.formats or model.format == "paddle":
+        return Judge(target, target, allow_error, lambda site, graph: None)
+    return Judge(target, for_format(target, model.format, model.opset), allow_error, model.rehearse)
 
 
 def _report(

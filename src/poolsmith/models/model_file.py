@@ -7,6 +7,7 @@ from typing import Protocol
 from poolsmith.core.errors import PoolingError, import_extra
 from poolsmith.models.site import ShapeRequest, Site, reading
 from poolsmith.models.verdict import Judge, Verdict
+from poolsmith.rewrite import Graph
 
 
 class ModelFile(Protocol):
@@ -19,6 +20,9 @@ class ModelFile(Protocol):
 
     def destinations(self, output: Path) -> Collection[Path]:
         """Every file that `save` writes."""
+
+    def rehearse(self, site: Site, graph: Graph) -> None:
+        """Raise a PoolingError if this file cannot hold the graph in the site's place."""
 
     def save(self, judge: Judge, output: Path) -> list[Verdict]:
         """Write the model with the judge's rewrites, and say what became of each site."""

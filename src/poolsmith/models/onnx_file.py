@@ -1,5 +1,6 @@
 """The pools of an ONNX model."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -11,17 +12,20 @@ import onnx_ir as ir
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.quant import Quant
 from poolsmith.models import onnx_data, onnx_shapes
-from poolsmith.models.onnx_graphs import Found, inlined, name_of, nodes
-from poolsmith.models.onnx_splice import Splicer
+from poolsmith.models.onnx_graphs import Found, inlined, name_of, nodes, opset_of
+from poolsmith.models.onnx_splice import Splicer, rehearse
 from poolsmith.models.site import ShapeRequest, Site, fixed_inputs, reading, sizes
 from poolsmith.models.verdict import Judge, Verdict, applied, rewrites
-from poolsmith.rewrite import Written
+from poolsmith.rewrite import Graph, Written
 
 OLDEST_OPSET = 7
 
 _WINDOWED = ("MaxPool", "AveragePool", "LpPool")
 _STANDARD = (*_WINDOWED, *(f"Global{name}" for name in _WINDOWED), "MaxUnpool")
 _CODE_TYPES = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)
+
+# With no handler, Python prints onnx-ir's warnings, and the model's names in them, as they are.
+logging.getLogger("onnx_ir").addHandler(logging.NullHandler())
 
 
 class OnnxFile:
@@ -46,6 +50,9 @@ class OnnxFile:
     def destinations(self, output: Path) -> list[Path]:
         return [output, onnx_data.data_path(output)] if self._data_files else [output]
 
+    def rehearse(self, site: Site, graph: Graph) -> None:
+        rehearse(graph, site, self._opset)
+
     def save(self, judge: Judge, output: Path) -> list[Verdict]:
         verdicts, model = list(map(judge.verdict, self.sites)), self._model
         if graphs := rewrites(verdicts):
@@ -60,18 +67,16 @@ class OnnxFile:
         return applied(verdicts)
 
 
-def _opset(proto: onnx.ModelProto, path: Path) -> int:
-    versions = [entry.version for entry in proto.opset_import if entry.domain in ("", "ai.onnx")]
-    if not proto.HasField("graph") or not proto.opset_import:
+def _opset(model: onnx.ModelProto, path: Path) -> int:
+    if not model.HasField("graph") or not model.opset_import:
         raise ValueError("it has no graph or no opset")
-    if versions and versions[0] < OLDEST_OPSET:
+    opset = opset_of(model)
+    if opset is not None and opset < OLDEST_OPSET:
         raise PoolingError(
-            f"{path} has opset {versions[0]}: the oldest that poolsmith reads is {OLDEST_OPSET}; "
+            f"{path} has opset {opset}: the oldest that poolsmith reads is {OLDEST_OPSET}; "
             "raise it with onnx.version_converter"
         )
-    # A model whose only nodes are calls may leave the opset to its functions.
-    imports = (entry for function in proto.functions for entry in function.opset_import)
-    return int([*versions, *(e.version for e in imports if not e.domain), OLDEST_OPSET][0])
+    return opset or OLDEST_OPSET
 
 
 def _is_pool(node: onnx.NodeProto | ir.Node) -> bool:
@@ -102,6 +107,12 @@ def _site(found: Found, node: ir.Node, opset: int) -> Site:
     )
     if node.domain:
         return replace(site, unreadable=f"it is an operator of {node.domain}, not of standard ONNX")
+    stored = found.node
+    if any(
+        isinstance(t, bytes)
+        for t in (stored.name, stored.doc_string, *stored.input, *stored.output)
+    ):
+        return replace(site, unreadable="its names are not all UTF-8, which ONNX requires")
     if site.shape is None and "kernel_shape" in attributes:
         site = replace(site, shape=(None,) * (2 + len(attributes["kernel_shape"])))
     return _quantised(site, node)

@@ -7,6 +7,8 @@ import onnx
 import onnx_ir as ir
 from onnx_ir.passes.common import InlinePass
 
+from poolsmith.models.site import Sizes
+
 FunctionId: TypeAlias = tuple[str, str, str]
 
 
@@ -48,6 +50,21 @@ def nodes(model: onnx.ModelProto) -> list[Found]:
                     yield from walk(attribute.g, inner, calls)
 
     return list(walk(model.graph, (), ()))
+
+
+def sizes_of(value: onnx.ValueInfoProto) -> Sizes | None:
+    if not value.type.tensor_type.HasField("shape"):
+        return None
+    dims = value.type.tensor_type.shape.dim
+    return tuple(
+        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in dims
+    )
+
+
+def opset_of(model: onnx.ModelProto) -> int | None:
+    """A model whose only nodes are calls may leave the standard opset to its functions."""
+    imports = (entry for holder in (model, *model.functions) for entry in holder.opset_import)
+    return next((entry.version for entry in imports if entry.domain in ("", "ai.onnx")), None)
 
 
 def name_of(node: onnx.NodeProto) -> str:

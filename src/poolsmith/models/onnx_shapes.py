@@ -11,22 +11,12 @@ from onnx import external_data_helper, helper
 
 from poolsmith.core.dtypes import Shape
 from poolsmith.models import onnx_data
-from poolsmith.models.onnx_graphs import graphs, inlined, nodes
+from poolsmith.models.onnx_folding import LARGEST_SHAPE_TENSOR, fold
+from poolsmith.models.onnx_graphs import graphs, inlined, nodes, sizes_of
 from poolsmith.models.site import Sizes, compatible
-
-_LARGEST_SHAPE_TENSOR = 64
 
 _Key: TypeAlias = tuple[int, str]
 """A graph's number and a tensor's name: sibling subgraphs may use the same names."""
-
-
-def sizes_of(value: onnx.ValueInfoProto) -> Sizes | None:
-    if not value.type.tensor_type.HasField("shape"):
-        return None
-    dims = value.type.tensor_type.shape.dim
-    return tuple(
-        d.dim_value if d.HasField("dim_value") and d.dim_value >= 0 else None for d in dims
-    )
 
 
 def input_sizes(model: onnx.ModelProto) -> dict[str, Sizes | None]:
@@ -52,9 +42,11 @@ def inferred(model: onnx.ModelProto, folder: Path, *, as_checker: bool = False) 
     for _, value in _computed(copy):
         if value.type.HasField("tensor_type"):
             value.type.tensor_type.ClearField("shape")
-    copy = onnx.shape_inference.infer_shapes(copy, data_prop=True)
+    _forget_negative_lengths(copy)
+    infer = _infer_once if as_checker else _infer
+    copy = infer(copy)
     if _believe(copy, declared):
-        copy = onnx.shape_inference.infer_shapes(copy, data_prop=True)
+        copy = infer(copy)
     if in_ceil_mode:
         found = nodes(copy)
         for number, node in in_ceil_mode.items():
@@ -71,6 +63,32 @@ def correct_declared(model: onnx.ModelProto, folder: Path) -> None:
         for key, value in _computed(model):
             if key in stale and key in agreed:
                 value.type.tensor_type.shape.CopyFrom(stale[key].type.tensor_type.shape)
+
+
+def _infer_once(model: onnx.ModelProto) -> onnx.ModelProto:
+    return onnx.shape_inference.infer_shapes(model, data_prop=True)
+
+
+def _infer(model: onnx.ModelProto) -> onnx.ModelProto:
+    """Inference stops at most sizes that the graph computes; folding them takes it further."""
+    model = _infer_once(model)
+    while not _pooled_sizes_known(model) and fold(model):
+        model = _infer_once(model)
+    return model
+
+
+def _pooled_sizes_known(model: onnx.ModelProto) -> bool:
+    pooled = {node.input[0] for node, *_ in nodes(model) if node.op_type.endswith("Pool")}
+    values = (v for g in graphs(model.graph) for v in (*g.input, *g.value_info, *g.output))
+    return pooled <= {v.name for v in values if (shape := sizes_of(v)) and None not in shape[1:]}
+
+
+def _forget_negative_lengths(model: onnx.ModelProto) -> None:
+    """Some exporters write -1 for a dynamic length, and inference would do sums with it."""
+    for value in (value for graph in graphs(model.graph) for value in graph.input):
+        for dim in value.type.tensor_type.shape.dim:
+            if dim.dim_value < 0:
+                dim.ClearField("dim_value")
 
 
 def _computed(model: onnx.ModelProto) -> Iterator[tuple[_Key, onnx.ValueInfoProto]]:
@@ -114,7 +132,7 @@ def _drop_weights(model: onnx.ModelProto, folder: Path) -> None:
     for graph in graphs(model.graph):
         constants = (a.t for node in graph.node for a in node.attribute if a.HasField("t"))
         for tensor in (*graph.initializer, *constants):
-            if math.prod(tensor.dims) > _LARGEST_SHAPE_TENSOR:
+            if math.prod(tensor.dims) > LARGEST_SHAPE_TENSOR:
                 tensor.CopyFrom(
                     onnx.TensorProto(name=tensor.name, dims=tensor.dims, data_type=tensor.data_type)
                 )

@@ -23,6 +23,7 @@ class Splicer:
         taken = []
         for graph in graphs(model.graph):
             taken += [item.name for item in (*graph.input, *graph.initializer, *graph.value_info)]
+            taken += [sparse.values.name for sparse in graph.sparse_initializer]
             taken += [name for node in graph.node for name in (node.name, *node.output)]
         self._names = Names(taken)
 
@@ -31,9 +32,7 @@ class Splicer:
         old, home = found.node, found.home
         assert isinstance(home, onnx.GraphProto)
         writer = _Writer(site.name, self._names, self._constants_as_nodes)
-        source, result = site.input_quant, site.output_quant
-        quant = (source, result) if source and result else None
-        outputs = emit_onnx(graph, writer, old.input[:1], self._opset, quant)
+        outputs = _emit(graph, site, writer, old.input[0], self._opset)
         for made, wanted in zip(outputs, old.output, strict=False):
             writer.rename(made, wanted)
         for node in writer.nodes:
@@ -46,6 +45,16 @@ class Splicer:
         del home.node[place]
         for offset, node in enumerate(writer.nodes):
             home.node.insert(place + offset, node)
+
+
+def rehearse(graph: Graph, site: Site, opset: int) -> None:
+    """Write the graph nowhere, to learn whether the opset can spell it."""
+    _emit(graph, site, _Writer(site.name, Names(()), constants_as_nodes=False), "x", opset)
+
+
+def _emit(graph: Graph, site: Site, writer: "_Writer", x: str, opset: int) -> list[str]:
+    source, result = site.input_quant, site.output_quant
+    return emit_onnx(graph, writer, [x], opset, (source, result) if source and result else None)
 
 
 class _Writer:

@@ -14,7 +14,7 @@ from poolsmith.models import paddle_program, paddle_shapes, rknpu
 from poolsmith.models.paddle_program import Op, Tensor
 from poolsmith.models.site import ShapeRequest, Site, fixed_inputs, reading
 from poolsmith.models.verdict import Judge, Verdict
-from poolsmith.rewrite import Written
+from poolsmith.rewrite import Graph, Written
 
 _POOL = re.compile(r"(?P<lp>lp_)?(?P<max>max_)?(?P<name>pool[23]d)(_with_index)?")
 _FAKE_QUANTISER = "fake_quantize_dequantize_moving_average_abs_max"
@@ -45,6 +45,9 @@ class PaddleFile:
 
     def destinations(self, output: Path) -> list[Path]:
         return [output]
+
+    def rehearse(self, site: Site, graph: Graph) -> None:
+        """JSON can hold any step."""
 
     def save(self, judge: Judge, output: Path) -> list[Verdict]:
         pools = [

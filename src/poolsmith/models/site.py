@@ -39,8 +39,6 @@ class Site:
     return_indices: bool = False
     unreadable: str | None = None
     """Why its meaning cannot be stated, if so."""
-    frozen: str | None = None
-    """Why it can be checked but not replaced, if so."""
     written: Written = Written()  # noqa: RUF009 - frozen
     unpools: bool = False
 

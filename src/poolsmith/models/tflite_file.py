@@ -17,6 +17,7 @@ from poolsmith.models.site import ShapeRequest, Site, Sizes, fixed_inputs, readi
 from poolsmith.models.tflite_bytes import builtin_code, names, text
 from poolsmith.models.tflite_splice import Splicer
 from poolsmith.models.verdict import Judge, Verdict, applied, rewrites
+from poolsmith.rewrite import Graph
 
 _OPERATORS = names(schema.BuiltinOperator)
 _TYPES = names(schema.TensorType)
@@ -45,6 +46,14 @@ class TFLiteFile:
 
     def destinations(self, output: Path) -> list[Path]:
         return [output]
+
+    def rehearse(self, site: Site, graph: Graph) -> None:
+        for entry in self._model.metadata or ():
+            if text(entry.name) in _NUMBERED_METADATA:
+                raise PoolingError(
+                    f"the model's {text(entry.name)} metadata would no longer fit it: "
+                    "legalize the model before the tool that adds this"
+                )
 
     def save(self, judge: Judge, output: Path) -> list[Verdict]:
         verdicts = list(map(judge.verdict, self.sites))
@@ -93,21 +102,11 @@ def _site(model: Any, index: int, op: Any, kind: str) -> Site:
         "stride_w": options.strideW,
         "fused_activation_function": _ACTIVATIONS[options.fusedActivationFunction],
     }
-    site = replace(site, attributes=attributes, frozen=_frozen(model))
+    site = replace(site, attributes=attributes)
     try:
         return replace(site, input_quant=_quant(x), output_quant=_quant(y))
     except PoolingError as error:
         return replace(site, unreadable=str(error))
-
-
-def _frozen(model: Any) -> str | None:
-    for entry in model.metadata or ():
-        if text(entry.name) in _NUMBERED_METADATA:
-            return (
-                f"the model's {text(entry.name)} metadata would no longer fit it: "
-                "legalize the model before the tool that adds this"
-            )
-    return None
 
 
 def _sizes(tensor: Any) -> Sizes:

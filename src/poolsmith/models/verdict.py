@@ -1,12 +1,12 @@
 """One node against one target: the limits that it breaks, and its rewrite."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, TypeAlias
 
 from poolsmith.core.dtypes import Shape
-from poolsmith.core.errors import NoExactAnswerError, PoolingError
+from poolsmith.core.errors import PoolingError
 from poolsmith.core.windows import Sliding
 from poolsmith.dialects.text import to_text
 from poolsmith.models.site import Site, show_sizes
@@ -85,10 +85,20 @@ class Verdict:
 
 
 class Judge:
-    """Holds nodes to `target`, and rewrites them for `spelling`: what a file can say of it."""
+    """Holds nodes to `target`, and rewrites them for `spelling`: what a file can say of it.
 
-    def __init__(self, target: Target, spelling: Target, allow_error: int) -> None:
+    `rehearse` refuses a rewrite that the file cannot hold, so that writing never fails on one.
+    """
+
+    def __init__(
+        self,
+        target: Target,
+        spelling: Target,
+        allow_error: int,
+        rehearse: Callable[[Site, Graph], None],
+    ) -> None:
         self._target, self._spelling, self._allow_error = target, spelling, allow_error
+        self._rehearse = rehearse
         self._known: dict[str, Verdict] = {}
 
     def verdict(self, site: Site) -> Verdict:
@@ -119,8 +129,6 @@ class Judge:
     def rewrite(self, verdict: Verdict, shape: Shape) -> Verdict:
         """The verdict with the best rewrite, or the reason for none. `shape` is a stand-in."""
         site, verdict = verdict.site, replace(verdict, status="illegal")
-        if site.frozen:
-            return replace(verdict, reason=site.frozen)
         if _HUGE in shape and _HUGE not in (site.shape or ()):
             reason = "it is legal only up to some size: fix the dynamic sizes with --shape"
             return replace(verdict, status="unknown", reason=reason)
@@ -132,13 +140,14 @@ class Judge:
                 dynamic=dynamic_axes(site),
                 describe=site.describe,
             )
+            self._rehearse(site, graph)
         except NeedsErrorAllowedError as error:
             grade = error.graph.grade
             reason = f"the best rewrite is {grade}: accept it with --allow-error {grade.error}"
             return replace(verdict, graph=error.graph, reason=reason)
         except NeedsSizeError:
             return replace(verdict, reason=f"{NEEDS_SIZE} (its input is {_sizes(site)})")
-        except NoExactAnswerError as error:
+        except PoolingError as error:
             return replace(verdict, reason=str(error))
         return replace(verdict, status="rewritable", graph=graph)
 
