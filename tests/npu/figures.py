@@ -45,6 +45,7 @@ def compiled(op, shape, chip):
     return npu.compile(op, shape, chip=chip)
 
 
+@cache
 def first_fit(op, shape, chip):
     """The first single-buffered tile that fits, by falling rows and then falling channels."""
     chip = load_chip(chip)

@@ -1,5 +1,6 @@
 """Chip files, saved programs and the `tile` command."""
 
+import itertools
 import json
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from poolsmith import npu
 from poolsmith.cli.main import main
 from poolsmith.npu.chip import chip_names, load_chip
 from poolsmith.npu.verify import seeded_inputs
+from poolsmith.report import tiling_plot
 from tests.npu.support import TINY
 
 CHIP = "version = 1\nlanes = 4\nlane_bytes = 4096\n"
@@ -48,12 +50,20 @@ def test_a_users_chip_is_named_after_its_file(tmp_path, encoding):
         (CHIP + "unit_bytes = 24", "4096: must be a multiple of unit_bytes"),
         (CHIP.replace("4096", str(2**40)), "must be at most"),
         (CHIP + "# \udcff", "UTF-8"),
+        (CHIP + "name = ''", "name='': must be one line of text"),
+        (CHIP + 'name = "\\u001b[2J"', "without control characters"),
     ],
 )
 def test_a_bad_chip_file(tmp_path, text, message):
     (path := tmp_path / "bad.toml").write_text(text, errors="surrogateescape")
     with pytest.raises(ps.PoolingError, match=f"bad.toml: .*{message}"):
         load_chip(path)
+
+
+def test_a_chip_may_be_named_in_any_script(tmp_path):
+    name = "تراشه\u200cی من"  # Persian spelling needs the zero-width non-joiner
+    (path := tmp_path / "mine.toml").write_text(f"{CHIP}name = '{name}'", "utf-8")
+    assert load_chip(path).name == name
 
 
 def test_missing_files(tmp_path):
@@ -128,6 +138,26 @@ def test_tile_reports_draws_and_saves(tmp_path, capsys):
     assert 0 < report["peak_bytes_per_lane"] <= 1024
     with Image.open(picture) as image:
         assert len(image.getcolors(2**24)) > 10
+
+
+@pytest.mark.parametrize(
+    ("text", "shape"),
+    [
+        ("max_pool(2)", (1, 5, 30, 20)),
+        ("global_max_pool()", (1, 9, 24, 24)),  # single-buffered
+        ("cvitek.PoolMax2D(2, 2, padding_t=60)", (1, 3, 20, 20)),  # the first tiles load nothing
+    ],
+)
+def test_the_timeline_follows_each_tile_through_its_stages(text, shape):
+    program = npu.compile(ps.parse(text), shape, chip=TINY)
+    spans = {(span.stage, span.tile): span for span in tiling_plot._spans(program)}
+    runs = itertools.product(*program.halos)
+    for tile, halo in enumerate(runs):
+        stages = ["load"] * all(stop > start for start, stop in halo) + ["compute", "store"]
+        times = [time for stage in stages for time in spans.pop((stage, tile))[2:]]
+        assert times == sorted(times)
+    assert not spans
+    assert times[-1] == program.cycles
 
 
 def test_tile_states_an_averages_error(capsys):

@@ -6,9 +6,13 @@ import numpy as np
 import pytest
 
 import poolsmith as ps
+from poolsmith import npu
 from poolsmith.npu.chip import chip_names
 from poolsmith.npu.verify import verified
+from poolsmith.report.tiling import summary
 from tests.npu import figures
+
+PAGE = Path(__file__).parents[2] / "docs" / "npu.md"
 
 
 @pytest.mark.parametrize("stage", figures.SEGNET, ids=str)
@@ -35,7 +39,19 @@ def test_layers_move_little_more_than_the_minimum(op, shape):
         assert verified(figures.compiled(op, shape, "cv183x"), op)["verified"]
 
 
+@pytest.mark.parametrize("chip", figures.TABLE_CHIPS)
+def test_the_planner_never_loses_to_first_fit(chip):
+    for name, op, shape in (*figures.layers(), *figures.segnet()):
+        planned = figures.compiled(op, shape, chip)
+        assert planned.cycles <= figures.first_fit(op, shape, chip).cycles, name
+
+
+def test_the_docs_hold_todays_report():
+    op = ps.parse("max_pool(3, stride=2, padding=1)")
+    assert summary(verified(npu.compile(op, (1, 64, 224, 224)), op)) in PAGE.read_text()
+
+
 @pytest.mark.parametrize("cases", [figures.layers, figures.segnet])
 def test_the_docs_hold_todays_figures(cases):
-    page = (Path(__file__).parents[2] / "docs" / "npu.md").read_text()
+    page = PAGE.read_text()
     assert figures.table(cases()) in page, "paste the output of `python -m tests.npu.figures`"

@@ -107,21 +107,27 @@ def _least_bytes(tiler: Tiler, tile: Shape) -> int:
 
 
 def _traffic(tiler: Tiler, tile: Shape) -> tuple[int, int]:
-    """The rows and the bytes that DMA moves."""
+    """The bursts and the bytes that DMA moves, as the cost model counts them."""
     splits = [tiler.split(axis, length).halos for axis, length in enumerate(tile)]
-    rows = cells = 0
-    for port in range(len(tiler.job.streams)):
-        *outer, width = (sum(len(halo[port]) for halo in halos) for halos in splits)
-        rows += math.prod(outer) * len(splits[-1])
-        cells += math.prod(outer) * width
-    return rows, cells * tiler.job.itemsize
+    size, bursts, cells = tiler.job.itemsize, 0, 0
+    for port, stream in enumerate(tiler.job.streams):
+        *outer, height, width = (sum(len(halo[port]) for halo in halos) for halos in splits)
+        if stream.strides[-1] > size:
+            per_plane = height * width
+        elif len(splits[-1]) == 1 and stream.strides[-2] == width * size:
+            per_plane = len(splits[-2])
+        else:
+            per_plane = height * len(splits[-1])
+        bursts += math.prod(outer) * per_plane
+        cells += math.prod(outer) * height * width
+    return bursts, cells * size
 
 
 def _dma_estimate(tiler: Tiler, tile: Shape) -> int:
-    job, (rows, size) = tiler.job, _traffic(tiler, tile)
-    if job.streams[0].strides[-1] > job.itemsize:  # an element a burst, and a sample a transfer
-        rows, tile = size // job.itemsize, (1, *tile[1:])
-    return cost.dma_cycles(tiler.chip, _count(tiler, tile) * len(job.streams), rows, size)
+    job, traffic = tiler.job, _traffic(tiler, tile)
+    if job.streams[0].strides[-1] > job.itemsize:  # channels last: a transfer for each sample
+        tile = (1, *tile[1:])
+    return cost.dma_cycles(tiler.chip, _count(tiler, tile) * len(job.streams), *traffic)
 
 
 def _refuse_hopeless(tiler: Tiler) -> None:

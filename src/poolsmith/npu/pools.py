@@ -18,6 +18,9 @@ from poolsmith.npu.commands import ELEMENTS, Pooling
 from poolsmith.npu.fixed_point import scaling
 from poolsmith.npu.routine import Writer
 
+# What `_step` can write. A constant map is left out, since it would cost DMA.
+_STEPS = frozenset({"pad", "slice", "subsample", "concat", "reshape", "transpose"})
+
 
 class Value(NamedTuple):
     """An array of a routine, and by how many steps it may differ from the true one."""
@@ -80,7 +83,7 @@ def _windows(writer: Writer, pool: Pool, x: Array) -> Value:
 
 @lru_cache(16)
 def _target(chip: Chip) -> rewrite.Target:
-    """The family's rules with this chip's numbers, and no constant map: it would cost DMA."""
+    """The family's rules with this chip's numbers."""
     family = rewrite.load_target("cv183x")
     own = {"pad": chip.limits.pad, "stride": chip.limits.stride}
     limits = tuple(
@@ -89,7 +92,7 @@ def _target(chip: Chip) -> rewrite.Target:
         else limit
         for limit in family.limits
     )
-    return replace(family, name=chip.name, steps=family.steps - {"scale"}, limits=limits)
+    return replace(family, name=chip.name, steps=_STEPS, limits=limits)
 
 
 @lru_cache(256)

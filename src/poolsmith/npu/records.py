@@ -1,6 +1,7 @@
 """Frozen dataclasses to and from the plain data of TOML and JSON files."""
 
 import math
+import re
 from collections.abc import Callable, Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from functools import cache
@@ -12,6 +13,7 @@ from poolsmith.core.errors import PoolingError
 
 _Record = TypeVar("_Record")
 _NOT_FINITE = ("inf", "-inf", "nan")  # JSON has no numbers for these
+_ONE_LINE = re.compile(r"[^\x00-\x1f\x7f-\x9f]+")
 
 _hints: Callable[[Any], dict[str, Any]] = cache(get_type_hints)
 
@@ -68,8 +70,10 @@ def _value(hint: Any, data: Any, where: str) -> Any:
         return checks.flag(where, data)
     if hint is not str:
         return decode(hint, data, where)
-    if not (isinstance(data, str) and data.isprintable()):
-        raise PoolingError(f"{where}={data!r}: must be one line of text")
+    if not (isinstance(data, str) and _ONE_LINE.fullmatch(data)):
+        raise PoolingError(
+            f"{where}={data!r}: must be one line of text, without control characters"
+        )
     return data
 
 
