@@ -293,6 +293,12 @@ def test_indices_survive_a_rewrite(tmp_path, out):
     assert_same(path, out, normal(2, 2, 5, 5))
 
 
+def test_indices_that_nothing_reads_are_no_obstacle(tmp_path, out):
+    path = save(tmp_path, f"g (float[2,2,5,5] x) => (float[2,2,3,3] y) {{ y, i = {CEIL}(x) }}")
+    assert legalize(path, "rk3588", out)["summary"] == {"rewritten": 1}
+    assert_same(path, out, normal(2, 2, 5, 5))
+
+
 def test_other_pooling_nodes_are_listed(tmp_path, out):
     path = save(
         tmp_path,

@@ -74,3 +74,13 @@ def test_a_rewritten_model_of_the_oldest_opset_can_be_checked_again(tmp_path):
     path, out = save(tmp_path, text, 7, 3), tmp_path / "out.onnx"
     assert legalize(path, "cv181x", out)["summary"] == {"rewritten": 2}
     assert [node["shape"][1:] for node in check(out, "cv181x")["nodes"]] == [[2, 1, 9], [2, 1, 8]]
+
+
+def test_a_note_says_when_shape_did_not_fix_a_size(tmp_path):
+    text = f"""g (float[N,2,6,6] x, int64[4] wanted) => (float[?,?,?,?] y) {{
+        a = Reshape(x, wanted)
+        y = {PADDED}(a) }}"""
+    path = save(tmp_path, text)
+    assert check(path, "rk3588")["notes"] == []
+    (note,) = check(path, "rk3588", shape=(1, 2, 6, 6))["notes"]
+    assert "still dynamic" in note

@@ -75,8 +75,11 @@ def test_both_formats_give_the_same_pools():
 @both_formats
 def test_attributes_are_width_first_and_hold_at_any_size(suffix, tmp_path):
     report, document = convert(f"dynamic{suffix}", tmp_path)
-    assert statuses(report) == ["converted", "cpu", "cpu", "cpu"]
-    assert all("--shape" in pool["reason"] and not pool["nodes"] for pool in document["pools"][1:])
+    assert statuses(report) == ["converted", "converted", "cpu", "converted"]
+    _, same, adaptive, whole = document["pools"]
+    assert ("--shape" in adaptive["reason"], adaptive["nodes"]) == (True, [])
+    assert same["nodes"][0]["attributes"]["pad_type"] == "SAME"
+    assert whole["nodes"][0]["attributes"]["global_pooling"]
     (node,) = document["pools"][0]["nodes"]
     assert node["attributes"] == {
         "pool_type": "POOLING_MAX",
@@ -87,7 +90,8 @@ def test_attributes_are_width_first_and_hold_at_any_size(suffix, tmp_path):
         "round_type": "ROUND_FLOOR",
         "global_pooling": False,
     }
-    assert_equal_to_the_source(report, document, lambda _: normal(2, 4, 13, 6))
+    for shape in ((2, 4, 13, 6), (1, 4, 2, 9)):
+        assert_equal_to_the_source(report, document, lambda _, shape=shape: normal(*shape))
 
 
 @both_formats

@@ -28,7 +28,7 @@ def check(path: _PathLike, target: _PathLike, *, shape: ShapeRequest = None) -> 
     model = open_model(source, shape)
     notes = [] if model.format in chip.formats else [_wrong_format(model, chip)]
     verdicts = list(map(_judge(model, chip, 0).verdict, model.sites))
-    return _report(source, model, chip, verdicts, notes=notes)
+    return _report(source, model, chip, verdicts, notes=notes + _unsized(verdicts, shape))
 
 
 def legalize(
@@ -54,7 +54,8 @@ def legalize(
         if written.exists() and any(map(written.samefile, model.sources())):
             raise PoolingError(f"cannot write {written}: it holds the input model, which is kept")
     verdicts = model.save(_judge(model, chip, allow_error), destination)
-    return _report(source, model, chip, verdicts, output=str(destination), notes=[])
+    notes = _unsized(verdicts, shape)
+    return _report(source, model, chip, verdicts, output=str(destination), notes=notes)
 
 
 def _path(name: str, value: object) -> Path:
@@ -68,6 +69,16 @@ def _wrong_format(model: ModelFile, target: Target) -> str:
         f"{target.name} takes {' or '.join(target.formats)} models, and this one is "
         f"{model.format}: convert it before you legalize it"
     )
+
+
+def _unsized(verdicts: Sequence[Verdict], shape: ShapeRequest) -> list[str]:
+    """A node's reason may ask for --shape when it has been given."""
+    if shape is None or not any("--shape" in (verdict.reason or "") for verdict in verdicts):
+        return []
+    return [
+        "some sizes are still dynamic with --shape: they follow another input, the data, or an "
+        "operator whose shapes poolsmith cannot work out. Export the model with fixed sizes"
+    ]
 
 
 def _judge(model: ModelFile, target: Target, allow_error: int) -> Judge:

@@ -101,7 +101,7 @@ def _site(found: Found, node: ir.Node, opset: int) -> Site:
         {**attributes, "opset": opset},
         None if x.shape is None else sizes(list(x.shape)),
         None if x.dtype is None else x.dtype.numpy().name,
-        return_indices=len(node.outputs) > 1 and bool(node.outputs[1].name),
+        return_indices=any(y.uses() or y.is_graph_output() for y in node.outputs[1:]),
         written=_written(attributes),
         unpools=node.op_type == "MaxUnpool",
     )

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -63,7 +63,7 @@ def save(pools: Sequence[Placed], judge: Judge, model: str, output: Path) -> lis
 def _attributes(
     is_max: bool, kernel: Shape, stride: Shape, pads: Sequence[Sequence[int]], ceil: bool = False
 ) -> dict[str, Any]:
-    """From (h, w) order. As in Paddle-Lite's later driver, windows and pads are always explicit."""
+    """From Paddle's (h, w) order to the (w, h) of Paddle-Lite's later driver."""
     return {
         "pool_type": "POOLING_MAX" if is_max else "POOLING_AVG",
         "ksize": list(kernel[::-1]),
@@ -73,6 +73,28 @@ def _attributes(
         "round_type": "ROUND_CEIL" if ceil else "ROUND_FLOOR",
         "global_pooling": False,
     }
+
+
+def _explicit(given: Mapping[str, Any]) -> dict[str, Any] | None:
+    """Paddle's attributes, if they state the window and the pads without the input's size."""
+    algorithm = given.get("padding_algorithm")
+    if algorithm == "SAME" or given.get("adaptive") or given.get("global_pooling"):
+        return None
+    sides = [0, 0] if algorithm == "VALID" else given.get("paddings", [0, 0])
+    pads = [sides[:2], sides[2:]] if len(sides) == 4 else [[side] * 2 for side in sides]
+    is_max, stride = given["pooling_type"] == "max", given.get("strides", [1, 1])
+    return _attributes(is_max, given["ksize"], stride, pads, bool(given.get("ceil_mode")))
+
+
+def _implied(given: Mapping[str, Any]) -> dict[str, Any] | None:
+    """A global or SAME pool, left for the NPU to size. Where it can, the driver states numbers."""
+    is_max, pads = given["pooling_type"] == "max", [(0, 0)] * 2
+    if given.get("global_pooling") or (given.get("adaptive") and max(given["ksize"]) == 1):
+        return _attributes(is_max, (1, 1), (1, 1), pads) | {"global_pooling": True}
+    if given.get("adaptive") or given.get("ceil_mode"):
+        return None
+    stride = given.get("strides", [1, 1])
+    return _attributes(is_max, given["ksize"], stride, pads) | {"pad_type": "SAME"}
 
 
 class _Writer:
@@ -104,22 +126,14 @@ class _Writer:
 
     def _for_any_size(self, judge: Judge) -> dict[str, Any] | None:
         """The pool's own attributes as one POOL, if they are legal and sure at every size."""
-        site, given = self._site, self._site.attributes
-        algorithm = given.get("padding_algorithm")
-        if algorithm == "SAME" or given.get("adaptive") or given.get("global_pooling"):
-            return None
+        site = self._site
         free = replace(site, shape=(None,) * len(site.shape or ()))
         if judge.verdict(free).status != "legal":
             return None
-        sides = [0, 0] if algorithm == "VALID" else given.get("paddings", [0, 0])
-        pads = [sides[:2], sides[2:]] if len(sides) == 4 else [[side] * 2 for side in sides]
-        attributes = _attributes(
-            given["pooling_type"] == "max",
-            given["ksize"],
-            given.get("strides", [1, 1]),
-            pads,
-            bool(given.get("ceil_mode")),
-        )
+        fixed = None not in (site.shape or ())[slice(1, 3) if self._channels_last else slice(2, 4)]
+        attributes = _explicit(site.attributes) or (None if fixed else _implied(site.attributes))
+        if attributes is None:
+            return None
         for shape in (*stand_ins(site), *stand_ins(free)):
             call = Call.checked(_permuted(shape, _TO_FIRST) if self._channels_last else shape)
             if RknpuPool(**attributes).doubts(call):
