@@ -2,7 +2,7 @@
 
 import os
 from itertools import product
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -116,9 +116,9 @@ def draw(definition: Definition, call: Call, path: str | os.PathLike[str]) -> No
     planar = len(rulers) > 1
     height = max(0.27 * sum(rows) + 1.2, 5.6 if planar else 0)
     with drawing(path, (12.5 if planar else 9, height)) as figure:
-        mosaic = [["plane"] * planar + [str(index)] for index in range(len(rulers))]
+        mosaic: list[Any] = [["plane"] * planar + [str(index)] for index in range(len(rulers))]
         widths = (1, 1.25) if planar else None
-        panels = figure.subplot_mosaic(mosaic, height_ratios=rows, width_ratios=widths)  # type: ignore[call-overload]
+        panels = figure.subplot_mosaic(mosaic, height_ratios=rows, width_ratios=widths)
         title = f"{to_text(definition)}\n{call.shape} \N{RIGHTWARDS ARROW} {pool.output_shape}"
         figure.suptitle(title, wrap=True, parse_math=False, fontsize=11)
         figure.set_layout_engine("constrained", wspace=0.05, hspace=0.05, w_pad=0.1)
@@ -134,7 +134,7 @@ def draw(definition: Definition, call: Call, path: str | os.PathLike[str]) -> No
         figure.legend(loc="outside lower center", ncols=6, frameon=False)
 
 
-def _box(axes: "Axes", x: tuple[float, float], y: tuple[float, float], **style: object) -> None:
+def _box(axes: "Axes", x: tuple[float, float], y: tuple[float, float], **style: Any) -> None:
     axes.fill([x[0], x[1], x[1], x[0]], [y[0], y[0], y[1], y[1]], **style)
 
 
