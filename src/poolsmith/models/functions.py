@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from poolsmith.core import checks
+from poolsmith.core.atomic import check_writable
 from poolsmith.core.errors import PoolingError
 from poolsmith.models.model_file import ModelFile, open_model
 from poolsmith.models.site import ShapeRequest
@@ -51,7 +52,7 @@ def legalize(
     if model.format not in chip.formats:
         raise PoolingError(_wrong_format(model, chip))
     for written in model.destinations(destination):
-        if written.exists() and any(map(written.samefile, model.sources())):
+        if check_writable(written).exists() and any(map(written.samefile, model.sources())):
             raise PoolingError(f"cannot write {written}: it holds the input model, which is kept")
     verdicts = model.save(_judge(model, chip, allow_error), destination)
     notes = _unsized(verdicts, shape)
