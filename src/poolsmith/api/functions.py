@@ -1,6 +1,7 @@
 """The array functions. Each is the `array` dialect's operator of the same name."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any, TypeAlias
 
 from poolsmith.api.operator import Operator
@@ -13,12 +14,27 @@ Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 _operators: BoundedCache[str, Operator] = BoundedCache(256)
 
 
-def _operator(name: str, **attributes: Any) -> Operator:
-    # The text is the key because it takes lists, and tells 2 from 2.0 and 1 from True.
-    key = f"{name}{tuple(attributes.values())}"
-    return _operators.get(key) or _operators.add(
-        key, Operator(define("array", name, (), attributes))
-    )
+def _operator(name: str, names: str, *values: Any) -> Operator:
+    """`names` are those of the attributes, with spaces between. A dict would be slower."""
+    try:
+        operator = _with_scalars(name, names, *values)
+    except TypeError:  # a list or an array, which has no hash
+        operator = None
+    return operator or _with_any(name, names, values)
+
+
+@lru_cache(256, typed=True)
+def _with_scalars(name: str, names: str, *values: Any) -> Operator | None:
+    # This cache tells 2 from 2.0 and 1 from True, but not inside a tuple.
+    return None if any(isinstance(v, tuple) for v in values) else _with_any(name, names, values)
+
+
+def _with_any(name: str, names: str, values: tuple[Any, ...]) -> Operator:
+    key = f"{name}{values}"
+    if (operator := _operators.get(key)) is None:
+        attributes = dict(zip(names.split(), values, strict=True))
+        operator = _operators.add(key, Operator(define("array", name, (), attributes)))
+    return operator
 
 
 def max_pool(
@@ -41,12 +57,13 @@ def max_pool(
     """
     return _operator(
         "max_pool",
-        kernel=kernel,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        ceil_mode=ceil_mode,
-        layout=layout,
+        "kernel stride padding dilation ceil_mode layout",
+        kernel,
+        stride,
+        padding,
+        dilation,
+        ceil_mode,
+        layout,
     )(x, return_indices=return_indices, out=out)
 
 
@@ -70,14 +87,15 @@ def avg_pool(
     """
     return _operator(
         "avg_pool",
-        kernel=kernel,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        ceil_mode=ceil_mode,
-        count_include_pad=count_include_pad,
-        divisor=divisor,
-        layout=layout,
+        "kernel stride padding dilation ceil_mode count_include_pad divisor layout",
+        kernel,
+        stride,
+        padding,
+        dilation,
+        ceil_mode,
+        count_include_pad,
+        divisor,
+        layout,
     )(x, out=out)
 
 
@@ -96,13 +114,14 @@ def lp_pool(
     """`lp_pool(x, 2, 3)`: `sum(abs(x) ** p) ** (1 / p)` over each window."""
     return _operator(
         "lp_pool",
-        p=p,
-        kernel=kernel,
-        stride=stride,
-        padding=padding,
-        dilation=dilation,
-        ceil_mode=ceil_mode,
-        layout=layout,
+        "p kernel stride padding dilation ceil_mode layout",
+        p,
+        kernel,
+        stride,
+        padding,
+        dilation,
+        ceil_mode,
+        layout,
     )(x, out=out)
 
 
@@ -115,7 +134,7 @@ def adaptive_max_pool(
     out: Any = None,
 ) -> Any:
     """`adaptive_max_pool(x, (7, 7))`: maxima over windows chosen to give that size."""
-    op = _operator("adaptive_max_pool", size=size, layout=layout)
+    op = _operator("adaptive_max_pool", "size layout", size, layout)
     return op(x, return_indices=return_indices, out=out)
 
 
@@ -123,17 +142,17 @@ def adaptive_avg_pool(
     x: Any, size: int | Sequence[int | None], *, layout: str | None = None, out: Any = None
 ) -> Any:
     """`adaptive_avg_pool(x, (7, 7))`: means over windows chosen to give that size."""
-    return _operator("adaptive_avg_pool", size=size, layout=layout)(x, out=out)
+    return _operator("adaptive_avg_pool", "size layout", size, layout)(x, out=out)
 
 
 def global_max_pool(x: Any, *, layout: str | None = None, out: Any = None) -> Any:
     """`global_max_pool(x)`: the maximum of each plane. Pooled axes stay, with length 1."""
-    return _operator("global_max_pool", layout=layout)(x, out=out)
+    return _operator("global_max_pool", "layout", layout)(x, out=out)
 
 
 def global_avg_pool(x: Any, *, layout: str | None = None, out: Any = None) -> Any:
     """`global_avg_pool(x)`: the mean of each plane. Pooled axes stay, with length 1."""
-    return _operator("global_avg_pool", layout=layout)(x, out=out)
+    return _operator("global_avg_pool", "layout", layout)(x, out=out)
 
 
 def max_unpool(
@@ -143,4 +162,4 @@ def max_unpool(
 
     Where an index appears twice, the last value in scan order wins.
     """
-    return _operator("max_unpool", size=size, layout=layout)(values, indices, out=out)
+    return _operator("max_unpool", "size layout", size, layout)(values, indices, out=out)

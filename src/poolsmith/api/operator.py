@@ -48,6 +48,15 @@ class Operator:
         if self._definition.settles:
             self, inputs = self._settled(inputs)
         options = (return_indices, input_quant, output_quant)
+        if out is None and len(inputs) == 1 and type(x := inputs[0]) is np.ndarray:
+            # The common call goes straight to the runner that `_run` left for it.
+            try:
+                runner = _runners[self._key, 1, options, x.shape, x.strides, x.dtype]
+            except (KeyError, TypeError):
+                pass
+            else:
+                results = runner(x)
+                return results if len(results) > 1 else results[0]
         return self._run(self._forward, self._definition.input_names, inputs, options, out)
 
     def reference(

@@ -95,7 +95,7 @@ def allocator(layout: Layout) -> Callable[[], Array]:
         raise _too_large(layout)
     if layout.nbytes > _memory_bytes():
         raise _too_large(layout)
-    if layout.nbytes >= _WORTH_ALIGNING:
+    if layout.nbytes >= _WORTH_ALIGNING and not layout.dtype.hasobject:
         return partial(_aligned, layout, layout.nbytes)
     strides = layout.strides if layout.nbytes else None
     return partial(np.ndarray, layout.shape, layout.dtype, None, 0, strides)

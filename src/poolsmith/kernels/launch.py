@@ -4,7 +4,6 @@ A kernel's source is a hashable description with an `emit` method. It is compile
 sizes read at run time, and again with them as constants only for sizes that keep coming back.
 """
 
-import ctypes
 import threading
 import time
 from collections.abc import Callable, Hashable, Iterator
@@ -19,6 +18,7 @@ from poolsmith.kernels import threads
 from poolsmith.kernels.arrays import DATA_OFFSET, LINE, Layout, address, allocator
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.machine import Loaded, Machine
+from poolsmith.kernels.codegen.python import builtin, c_function
 from poolsmith.kernels.codegen.vector import Int, Value, larger, smaller
 
 BYTES_PER_THREAD = 160 << 10  # a smaller share is done before a worker has joined in
@@ -103,45 +103,46 @@ def _emit_work(code: Code, source: Source, work: Work, specialised: bool) -> Non
     code.finish()
 
 
-def _emit_entry(code: Code, work: Code) -> None:
-    sizes, scratch, count, launcher, *objects = code.arguments
-    job = code.stack(_ARRAYS // 8 + len(objects))
+def _emit_entry(code: Code, work: Code, array_count: int) -> None:
+    """A Python function of four integers and the arrays, which works without the GIL."""
+    objects = [code.load(code.arguments[1] + 8 * number) for number in range(4 + array_count)]
+    sizes, scratch, count, launcher = (
+        code.call(c_function("PyLong_AsVoidPtr"), number) for number in objects[:4]
+    )
+    job = code.stack(_ARRAYS // 8 + array_count)
     chunk = larger(code.load(sizes) // (count * _CLAIMS_PER_THREAD), 1)
-    addresses = [code.load(array + DATA_OFFSET) for array in objects]
+    addresses = [code.load(array + DATA_OFFSET) for array in objects[4:]]
     for number, word in enumerate([sizes, scratch, chunk, 0, 0, 0, *addresses]):
         code.store(job + 8 * number, word)
-    function = code.address_of(work)
+    function, released = code.address_of(work), code.call(c_function("PyEval_SaveThread"))
     code.branch(
         count > 1,
         lambda: code.call(launcher, function, job, count, 0),
         lambda: code.call(function, job),
     )
-    code.finish(code.load(job + _STATUS))
+    code.call(c_function("PyEval_RestoreThread"), released)
+    code.finish(code.call(c_function("PyBool_FromLong"), code.load(job + _STATUS)))
 
 
 def build_module(source: Source, machine: Machine, work: Work, specialised: bool) -> ir.Module:
     module = ir.Module()
     worker = Code(module, machine, "work", 1)
     _emit_work(worker, source, work, specialised)
-    _emit_entry(Code(module, machine, "entry", 4 + source.array_count, returns=True), worker)
+    _emit_entry(Code(module, machine, "entry", 3, returns=True), worker, source.array_count)
     return module
 
 
-kernels: BoundedCache[Hashable, Any] = BoundedCache(256)
+kernels: BoundedCache[Hashable, Callable[..., bool]] = BoundedCache(256)
 
 
-def _compiled(source: Source, machine: Machine, work: Work, specialised: bool) -> Any:
+def _compiled(
+    source: Source, machine: Machine, work: Work, specialised: bool
+) -> Callable[..., bool]:
     key = (type(source), source, machine, work if specialised else None)
     if (entry := kernels.get(key)) is None:
         loaded = Loaded(build_module(source, machine, work, specialised), machine)
-        words, objects = [ctypes.c_void_p] * 4, [ctypes.py_object] * source.array_count
-        entry = kernels.add(key, _owning(loaded.function("entry", *words, *objects), loaded))
+        entry = kernels.add(key, builtin(loaded, "entry"))
     return entry
-
-
-def _owning(function: Any, loaded: Loaded) -> Any:
-    function.code = loaded
-    return function
 
 
 class _Allowance:
@@ -182,7 +183,7 @@ class Launch:
         self._source, self._machine, self._work = source, machine, work
         numbers = [work.tasks, work.scratch_bytes, *_leaves(work.sizes)]
         self._table = np.array(numbers, np.int64)
-        self._sizes = address(self._table)
+        self._sizes, self._scratch_bytes = address(self._table), work.scratch_bytes
         self._most_threads = min(work.tasks, work.bytes_moved // BYTES_PER_THREAD)
         fewest, most = HOT_CALLS
         self._patience = min(max(HOT_BYTES // (work.bytes_moved + 1), fewest), most)
@@ -197,14 +198,15 @@ class Launch:
         if self._most_threads > 1:
             count = min(threads.choice.count or threads.get_num_threads(), self._most_threads)
             launcher = threads.choice.launcher or threads.team.launcher(count)
-        needed = count * self._work.scratch_bytes
-        start = _scratch.start
-        if needed > _scratch.size:
-            memory = new_scratch(needed)
-            start = address(memory)
-            if needed <= KEPT_SCRATCH:
-                _scratch.memory, _scratch.start, _scratch.size = memory, start, memory.size
-        return bool(self._entry(self._sizes, start, count, launcher, *arrays))
+        start = 0
+        if needed := count * self._scratch_bytes:
+            start = _scratch.start
+            if needed > _scratch.size:
+                memory = new_scratch(needed)
+                start = address(memory)
+                if needed <= KEPT_SCRATCH:
+                    _scratch.memory, _scratch.start, _scratch.size = memory, start, memory.size
+        return self._entry(self._sizes, start, count, launcher, *arrays)
 
     def _specialise(self) -> None:
         if allowance.left():

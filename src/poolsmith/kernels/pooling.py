@@ -5,7 +5,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from poolsmith.core.dtypes import Array, is_float
+from poolsmith.core.dtypes import Array
 from poolsmith.core.finish import blanks, fill_blanks
 from poolsmith.core.operations import Totals
 from poolsmith.core.pool import Max, Pool
@@ -31,7 +31,11 @@ def bind_windows(
     """The window kernel alone: an empty window holds whatever the reduction makes of nothing."""
     machine = host()
     recipe, work, factors = plan(pool, layouts, machine, totals=totals, weights=weights)
-    if machine.is_x86 and is_float(pool.dtype) and pool.reduction == Max("propagate"):
+    if (
+        machine.is_x86
+        and recipe.arithmetic.total.family == "f"
+        and pool.reduction == Max("propagate")
+    ):
         hasty = recipe._replace(arithmetic=recipe.arithmetic._replace(careful=False))
         return _Hopeful(
             Launch(WindowKernel(hasty), machine, work),

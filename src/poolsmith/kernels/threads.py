@@ -15,6 +15,7 @@ from poolsmith.core import checks
 from poolsmith.core.errors import PoolingError
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.machine import Loaded, host
+from poolsmith.kernels.codegen.python import c_function
 from poolsmith.kernels.codegen.vector import Int, Value, select
 
 _MOST_THREADS = 1024
@@ -74,11 +75,6 @@ class threading_as(AbstractContextManager[None]):
         self.__enter__()
 
 
-def _python_function(name: str) -> int:
-    """Python's own portable locks and threads, which native code may use without the GIL."""
-    return ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value or 0
-
-
 def _pause(code: Code) -> None:
     if code.machine.is_x86:
         code.intrinsic("llvm.x86.sse2.pause")
@@ -94,7 +90,7 @@ def _emit_serve(code: Code, team: int) -> None:
         code.atomic("xchg", state, _IDLE)
 
     def sleep() -> None:
-        code.call(_python_function("PyThread_acquire_lock"), code.load(mailbox + _LOCK), 1)
+        code.call(c_function("PyThread_acquire_lock"), code.load(mailbox + _LOCK), 1)
 
     def turn(carried: State) -> tuple[bool, State]:
         (spins,) = carried
@@ -116,7 +112,7 @@ def _emit_launch(code: Code, team: int) -> None:
         return team + worker * (8 * _LINE_WORDS)
 
     def offer(box: Int) -> None:
-        release = _python_function("PyThread_release_lock")
+        release = c_function("PyThread_release_lock")
         asleep = code.atomic("xchg", box + _STATE, _OFFERED).equals(_ASLEEP)
         code.branch(asleep, lambda: code.call(release, code.load(box + _LOCK)))
 
@@ -144,7 +140,7 @@ def _emit_launch(code: Code, team: int) -> None:
 
 
 class _Team:
-    """Workers live in native code and never take the GIL."""
+    """Workers live in native code, on Python's portable locks and threads, without the GIL."""
 
     def __init__(self) -> None:
         self._memory = (ctypes.c_int64 * (_LINE_WORDS * _MOST_THREADS))()
@@ -176,11 +172,11 @@ class _Team:
             # Workers may still be spinning at exit, so their code and memory must never be freed.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object(self))
         word = ctypes.c_void_p
-        lock = ctypes.CFUNCTYPE(word)(_python_function("PyThread_allocate_lock"))()
-        ctypes.CFUNCTYPE(None, word, word)(_python_function("PyThread_acquire_lock"))(lock, 1)
+        lock = ctypes.CFUNCTYPE(word)(c_function("PyThread_allocate_lock"))()
+        ctypes.CFUNCTYPE(None, word, word)(c_function("PyThread_acquire_lock"))(lock, 1)
         self._memory[self._size * _LINE_WORDS + _LOCK // 8] = lock
         # If the system refuses a thread, offers to its mailbox are simply withdrawn.
-        start = ctypes.PYFUNCTYPE(None, word, word)(_python_function("PyThread_start_new_thread"))
+        start = ctypes.PYFUNCTYPE(None, word, word)(c_function("PyThread_start_new_thread"))
         start(self._code.address("serve"), address + self._size * 8 * _LINE_WORDS)
         self._size += 1
 

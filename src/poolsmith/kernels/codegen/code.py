@@ -18,6 +18,7 @@ from poolsmith.kernels.codegen.vector import (
     call,
     constant,
     llvm_type,
+    shuffle,
     smaller,
 )
 
@@ -107,9 +108,9 @@ class Code:
         otherwise: Callable[[], Any] = tuple,
         likely: bool | None = None,
     ) -> State:
-        """Run one of two functions, which return a state each or nothing."""
+        """Run one of two functions, which each return a state; any other result is dropped."""
         if not isinstance(condition, Value):
-            return tuple((then if condition else otherwise)() or ())
+            return _state((then if condition else otherwise)())
         blocks, after = (self._block(), self._block()), self._block()
         jump = self.builder.cbranch(condition.node, *blocks)
         if likely is not None:
@@ -117,20 +118,25 @@ class Code:
         arrivals = []
         for block, arm in zip(blocks, (then, otherwise), strict=True):
             self.builder.position_at_end(block)
-            arrivals.append((arm() or (), self.builder.block))
+            arrivals.append((_state(arm()), self.builder.block))
             self.builder.branch(after)
         self.builder.position_at_end(after)
         return self._phis(arrivals)
 
     def load(self, address: Int, kind: Kind = I64, lanes: int = 1) -> Value:
-        node = self.builder.load(
-            self.pointer(address), typ=llvm_type(kind, lanes), align=self._alignment(kind)
-        )
+        held = llvm_type(kind, lanes)
+        exact = ir.VectorType(held.element, lanes) if lanes > 1 else held
+        node = self.builder.load(self.pointer(address), typ=exact, align=self._alignment(kind))
+        if exact != held:
+            node = shuffle(self.builder, node, node, range(lanes), held.count)
         return Value(self.builder, node, kind, lanes)
 
     def store(self, address: Int, value: Int) -> None:
         stored = value if isinstance(value, Value) else self.value(value)
-        self.builder.store(stored.node, self.pointer(address), align=self._alignment(stored.kind))
+        node, lanes = stored.node, stored.lanes
+        if lanes > 1 and lanes != node.type.count:
+            node = shuffle(self.builder, node, node, range(lanes), lanes)
+        self.builder.store(node, self.pointer(address), align=self._alignment(stored.kind))
 
     def prefetch(self, address: Int) -> None:
         """Ask for a cache line. It is only a hint, so any address is safe."""
@@ -163,12 +169,12 @@ class Code:
     def address_of(self, other: "Code") -> Value:
         return Value(self.builder, self.builder.ptrtoint(other.function, llvm_type(I64)), I64)
 
-    def call(self, address: Int, *arguments: Int) -> None:
-        """Call a C function whose arguments are pointers or integers."""
+    def call(self, address: Int, *arguments: Int) -> Value:
+        """Call a C function on pointers or integers. If it returns nothing, ignore the result."""
         nodes = [self.value(argument).node for argument in arguments]
-        signature = ir.FunctionType(ir.VoidType(), [node.type for node in nodes])
+        signature = ir.FunctionType(llvm_type(I64), [node.type for node in nodes])
         function = self.builder.inttoptr(self.value(address).node, signature.as_pointer())
-        self.builder.call(function, nodes)
+        return Value(self.builder, self.builder.call(function, nodes), I64)
 
     def intrinsic(self, name: str, *nodes: ir.Value) -> None:
         call(self.builder, name, ir.VoidType(), nodes)
@@ -193,6 +199,10 @@ class Code:
                 phi.add_incoming(value.node, block)
             merged.append(Value(self.builder, phi, values[0].kind, values[0].lanes))
         return tuple(merged)
+
+
+def _state(result: object) -> State:
+    return result if isinstance(result, tuple) else ()
 
 
 def _known_steps(start: Int, stop: Int, step: Int, most: int) -> range | None:

@@ -1,11 +1,11 @@
 """Reading and writing an array's elements, whatever their type, byte order and spacing."""
 
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from poolsmith.core.dtypes import BFLOAT16, DType, element_type, is_float
-from poolsmith.kernels.codegen import numerics
+from poolsmith.kernels.codegen import numerics, ragged
 from poolsmith.kernels.codegen.code import Code
-from poolsmith.kernels.codegen.vector import F32, Int, Kind, Value, join
+from poolsmith.kernels.codegen.vector import F32, Int, Kind, Value, join, known
 
 
 class Element(NamedTuple):
@@ -25,10 +25,14 @@ class Element(NamedTuple):
             return Kind("f", max(8 * self.size, 32))
         return Kind("i" if self.dtype.kind == "i" else "u", 8 * self.size)
 
-    def load(self, code: Code, address: Int, lanes: int = 1, step: Int = 0) -> Value:
-        """`step` is the distance in bytes between lanes that are not dense."""
+    def load(
+        self, code: Code, address: Int, lanes: int = 1, step: Int = 0, count: "Int | None" = None
+    ) -> Value:
+        """`step` is the bytes between lanes that are not dense; dense ones may end at `count`."""
         stored = self._stored_kind()
-        if self.dense:
+        if _ends_early(lanes, count):
+            raw = ragged.load_first(code, address, stored, lanes, count)
+        elif self.dense:
             raw = code.load(address, stored, lanes)
         else:
             raw = join([code.load(address + step * lane, stored) for lane in range(lanes)])
@@ -40,7 +44,9 @@ class Element(NamedTuple):
             return numerics.from_float16(raw, code.machine)
         return raw.bits_as(self.kind)
 
-    def store(self, code: Code, address: Int, value: Value, step: Int = 0) -> None:
+    def store(
+        self, code: Code, address: Int, value: Value, step: Int = 0, count: "Int | None" = None
+    ) -> None:
         value = value.cast(self.kind)
         if not self._is_half():
             raw = value.bits_as(self._stored_kind())
@@ -50,7 +56,9 @@ class Element(NamedTuple):
             raw = numerics.to_float16(value, code.machine)
         if not self.dtype.isnative:
             raw = raw.intrinsic("bswap")
-        if self.dense:
+        if _ends_early(raw.lanes, count):
+            ragged.store_first(code, address, raw, count)
+        elif self.dense:
             code.store(address, raw)
         else:
             for lane in range(raw.lanes):
@@ -62,3 +70,7 @@ class Element(NamedTuple):
     def _stored_kind(self) -> Kind:
         as_is = self.dtype.isnative and not self._is_half()
         return self.kind if as_is else Kind("u", 8 * self.size)
+
+
+def _ends_early(lanes: int, count: "Int | None") -> TypeGuard[Int]:
+    return count is not None and lanes > 1 and not known(count, lanes)

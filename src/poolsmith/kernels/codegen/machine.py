@@ -28,6 +28,18 @@ class Machine(NamedTuple):
     def is_arm(self) -> bool:
         return self.triple.startswith(("aarch64", "arm64"))
 
+    @property
+    def registers(self) -> int:
+        """Vector registers."""
+        return 16 if self.is_x86 and not self.has("avx512vl") else 32
+
+    @property
+    def masks_stores(self) -> bool:
+        return self.has("avx512bw")  # AVX2 has masked stores too, but AMD's are very slow
+
+    def masks_loads(self, bits: int) -> bool:
+        return self.has("avx512bw") or (self.has("avx2") and bits >= 32)
+
     def has(self, feature: str) -> bool:
         return f"+{feature}," in f"{self.features},"
 

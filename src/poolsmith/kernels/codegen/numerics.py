@@ -10,6 +10,8 @@ from poolsmith.kernels.codegen.vector import (
     F16,
     F32,
     F64,
+    I16,
+    I32,
     I64,
     I128,
     U16,
@@ -18,6 +20,7 @@ from poolsmith.kernels.codegen.vector import (
     Kind,
     Value,
     clamp,
+    larger,
     select,
 )
 
@@ -61,6 +64,14 @@ def to_bfloat16(value: Value) -> Value:
     return rounded.cast(U16)
 
 
+def mirrored(bits: Value) -> Value:
+    """A float's bits as a signed integer in the same order, and back again.
+
+    NaNs lie at both ends; subtracting the count of the negative ones wraps them to the top.
+    """
+    return bits ^ (bits >> bits.kind.bits - 1) & (1 << bits.kind.bits - 1) - 1
+
+
 def _drop_bits(word: Value, count: int) -> Value:
     """Shift right, rounding to nearest and ties to even."""
     return (word + ((1 << count - 1) - 1) + (word >> count & 1)) >> count
@@ -83,6 +94,26 @@ def round_to_integer(value: Value, ties: Ties, kind: Kind) -> Value:
     if ties == "up":
         nearest += (value - (shifted - shifter)).equals(0.5).cast(word)
     return nearest.cast(kind)
+
+
+SHORT_TOTALS = 2**13
+"""`divide_short` takes totals smaller than this, and divisors from 1 up to it."""
+
+
+def short_divisor(divisor: Value) -> State:
+    """A 16-bit divisor, with what `divide_short` needs to know of it."""
+    inverse = (divisor.cast(F32).like(2.0**14) / larger(divisor, 1).cast(F32) + 0.5).cast(I32)
+    return divisor, inverse.cast(I16), divisor >> 1, ~divisor & 1
+
+
+def divide_short(total: Value, prepared: State, ties: Ties) -> Value:
+    """The nearest integer to a quotient, in 16-bit lanes throughout."""
+    divisor, inverse, half, can_tie = prepared
+    # The estimate is the floor of a value within 1/4 of the quotient: the answer, or one less.
+    estimate = ((total << 2).cast(I32) * inverse.spread(total.lanes).cast(I32) >> 16).cast(I16)
+    tie_goes_up = {"even": estimate, "away": ~(total >> 15), "up": total.like(1)}[ties]
+    too_low = total - estimate * divisor + (tie_goes_up & can_tie) > half
+    return estimate + too_low.cast(I16)
 
 
 def divide_wide(code: Code, total: Value, divisor: Value, ties: Ties) -> Value:

@@ -32,11 +32,16 @@ Operand: TypeAlias = "float | Value"
 Condition: TypeAlias = "bool | Value"
 
 
+def _held(lanes: int) -> int:
+    """LLVM moves a vector between blocks lane by lane unless its length is a power of two."""
+    return 1 << (lanes - 1).bit_length()
+
+
 @cache
 def llvm_type(kind: Kind, lanes: int = 1) -> ir.Type:
     floats = {16: ir.HalfType, 32: ir.FloatType, 64: ir.DoubleType}
     element = floats[kind.bits]() if kind.family == "f" else ir.IntType(kind.bits)
-    return element if lanes == 1 else ir.VectorType(element, lanes)
+    return element if lanes == 1 else ir.VectorType(element, _held(lanes))
 
 
 def _literal(kind: Kind, number: float) -> float:
@@ -51,6 +56,7 @@ def _literal(kind: Kind, number: float) -> float:
 def constant(builder: ir.IRBuilder, kind: Kind, numbers: Sequence[float]) -> "Value":
     literals = [_literal(kind, number) for number in numbers]
     lanes = len(literals)
+    literals += literals[-1:] * (_held(lanes) - lanes)
     node = ir.Constant(llvm_type(kind, lanes), literals if lanes > 1 else literals[0])
     return Value(builder, node, kind, lanes)
 
@@ -169,8 +175,9 @@ class Value:
             node = self.builder.extract_element(source.node, llvm_type(I32)(lanes[0] % self.lanes))
             return Value(self.builder, node, self.kind)
         other = ir.Constant(self.node.type, ir.Undefined) if second is None else second.node
-        mask = ir.Constant(llvm_type(I32, len(lanes)), list(lanes))
-        node = self.builder.shuffle_vector(self.node, other, mask)
+        gap = _held(self.lanes) - self.lanes
+        places = [lane + gap * (lane >= self.lanes) for lane in lanes]
+        node = shuffle(self.builder, self.node, other, places, _held(len(lanes)))
         return Value(self.builder, node, self.kind, len(lanes))
 
     def cast(self, kind: Kind) -> "Value":
@@ -191,10 +198,14 @@ class Value:
 
     def intrinsic(self, name: str, *others: Operand) -> "Value":
         """An LLVM intrinsic whose operands and result all have this type."""
-        letter = "f" if self.kind.family == "f" else "i"
-        suffix = f"{f'v{self.lanes}' if self.lanes > 1 else ''}{letter}{self.kind.bits}"
         nodes = [self.node, *(self.like(other).node for other in others)]
-        return self._same(call(self.builder, f"llvm.{name}.{suffix}", self.node.type, nodes))
+        return self._same(call(self.builder, f"llvm.{name}.{self.suffix}", self.node.type, nodes))
+
+    @property
+    def suffix(self) -> str:
+        """This type, as the names of intrinsics spell it."""
+        letter = "f" if self.kind.family == "f" else "i"
+        return f"{f'v{_held(self.lanes)}' if self.lanes > 1 else ''}{letter}{self.kind.bits}"
 
     def _is(self, other: Operand, neutral: int) -> bool:
         return self.kind.family != "f" and known(other, neutral)
@@ -222,6 +233,15 @@ def call(builder: ir.IRBuilder, name: str, result: ir.Type, nodes: Sequence[ir.V
         signature = ir.FunctionType(result, [node.type for node in nodes])
         function = ir.Function(builder.module, signature, name)
     return builder.call(function, nodes)
+
+
+def shuffle(
+    builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Sequence[int], length: int
+) -> ir.Value:
+    """The given lanes of two vectors; the last is repeated up to `length`."""
+    spare = [lanes[-1]] * (length - len(lanes))
+    mask = ir.Constant(ir.VectorType(llvm_type(I32), length), [*lanes, *spare])
+    return builder.shuffle_vector(first, second, mask)
 
 
 def known(value: Operand, number: float) -> bool:

@@ -2,20 +2,22 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.vector import Int, Value, every, smaller
 from poolsmith.kernels.window.geometry import Run
 from poolsmith.kernels.window.recipe import Stage
-from poolsmith.kernels.window.rows import Readable, Reader, Tile, Writable
-from poolsmith.kernels.window.tiling import WIDEST
+from poolsmith.kernels.window.rows import Readable, Reader, Tile, Writable, Writer
+from poolsmith.kernels.window.tiling import WIDEST, widest_cover
 
 _MOST_TAPS = 32  # written out in one loop body
 _MOST_LOADS = 48  # written out for one row
 _LONGEST_HELD_BLOCK = 13  # suffixes that fit in registers
 _SHORT_SUM = 256
+_FEW_ROWS = 8
+_FEW_TAPS = 3
 
 
 @dataclass
@@ -34,14 +36,31 @@ class Pass:
         """The dimensions that it reduces, but for the row."""
         return [number for number in self.stage.dims if number < len(self.runs) - 1]
 
-    def rows(self, skip: int = -1, at: tuple[Int, ...] = ()) -> Iterator[tuple[Int, ...]]:
-        """Loops over the rows to write. Along `skip` it stays at the first position."""
+    def rows(
+        self, leaps: Mapping[int, int | None] = {}, at: tuple[Int, ...] = ()
+    ) -> Iterator[tuple[Int, ...]]:
+        """Loops over the rows to write. A dimension with a leap of None stays at its start."""
         if len(at) == len(self.runs) - 1:
             yield at
             return
-        start, length = self.runs[len(at)]
-        for offset in self.tile.code.loop(0, 1 if len(at) == skip else length):
-            yield from self.rows(skip, (*at, start + offset))
+        (start, length), leap = self.runs[len(at)], leaps.get(len(at), 1)
+        # A few irregular windows are written out, which turns their bounds into numbers.
+        form = self.tile.axes[len(at)].form
+        unroll = (
+            _FEW_ROWS if form.pooled and not form.kernel and len(at) == len(self.runs) - 2 else 1
+        )
+        for offset in self.tile.code.loop(0, length, leap, unroll) if leap else (0,):
+            yield from self.rows(leaps, (*at, start + offset))
+
+    def cover(
+        self, start: Int, length: Int, lanes: int, unroll: int = 1
+    ) -> Iterator[tuple[Int, "Int | None"]]:
+        """Where the vectors along a run start, and for a narrow stage where its only one ends."""
+        if self.stage.narrow:
+            yield start, length
+            return
+        for position in self.tile.code.cover(start, length, lanes, unroll):
+            yield position, None
 
     def with_rows(self, at: Sequence[Int], use: Callable[[Reader, int], None]) -> None:
         """Call `use` with a reader of the merged rows of the window at `at`.
@@ -66,7 +85,7 @@ class Pass:
         lanes = self.stage.pixels
         dense = all(element.dense for element in self.tile.recipe.elements)
         if isinstance(length, int) and dense and len(self.tile.reducer.kinds) == 1 and lanes > 1:
-            return lanes * max(min(length // lanes, WIDEST), 1)
+            return widest_cover(length, lanes, min(length, lanes * WIDEST))
         return lanes
 
     def _inner_reader(self, at: Sequence[Int]) -> Reader:
@@ -74,46 +93,50 @@ class Pass:
         axes = [tile.axes[number] for number in self.outer]
         starts = [axis.start(at[number]) for number, axis in zip(self.outer, axes, strict=True)]
         for taps in itertools.product(*(range(axis.form.kernel) for axis in axes)):
-            row, key = list(at), 0
+            row, key, leads = list(at), 0, True
             for number, axis, start, tap in zip(self.outer, axes, starts, taps, strict=True):
                 row[number] = start + tap * axis.form.dilation
                 key += tap << axis.form.key_shift
-            readers.append((self.source.reader(row), key))
+                leads &= tap >= axis.form.kernel - axis.form.stride
+            readers.append((self.source.reader(row, leads), key))
         reducer = tile.reducer
-        return lambda position, lanes: reducer.merge_all(
-            [reducer.at_tap(read(position, lanes), key, 0) for read, key in readers]
+        return lambda position, lanes, count=None: reducer.merge_all(
+            [reducer.at_tap(read(position, lanes, count), key, 0) for read, key in readers]
         )
 
     def _clipped_reader(self, at: Sequence[Int]) -> Reader:
         tile, reducer = self.tile, self.tile.reducer
         windows = [(number, tile.axes[number].window(at[number])) for number in self.outer]
 
-        def read(position: Int, lanes: int, row: Sequence[Int] = at, depth: int = 0) -> State:
+        def merged(
+            row: Sequence[Int], depth: int, load: Callable[[Reader], State], lanes: int
+        ) -> State:
             if depth == len(windows):
-                return self.source.reader(row)(position, lanes)
+                return load(self.source.reader(row))
             number, window = windows[depth]
             form = tile.axes[number].form
 
             def term(tap: Int) -> State:
                 moved = [*row[:number], window.origin + tap * form.dilation, *row[number + 1 :]]
-                return reducer.at_tap(read(position, lanes, moved, depth + 1), tap, form.key_shift)
+                return reducer.at_tap(merged(moved, depth + 1, load, lanes), tap, form.key_shift)
 
             short = 0 < form.kernel <= _SHORT_SUM
-            return reducer.over(window.begin, window.end, lanes, term, short)
+            return reducer.over(window.begin, window.end, lanes, term, short, _FEW_TAPS)
 
-        return read
+        return lambda position, lanes, count=None: merged(
+            at, 0, lambda read: read(position, lanes, count), lanes
+        )
 
 
 def across(step: Pass) -> None:
-    code, pixel = step.tile.code, step.tile.pixel
-    start, length = (bound * pixel for bound in step.runs[-1])
+    start, length = (bound * step.tile.pixel for bound in step.runs[-1])
     for at in step.rows():
         write = step.sink.writer(at)
 
-        def combine(read: Reader, taps: int, write: Callable[..., None] = write) -> None:
+        def combine(read: Reader, taps: int, write: Writer = write) -> None:
             lanes = step.stage.pixels if taps else step.widened(length)
-            for position in code.cover(start, length, lanes, _MOST_LOADS // taps if taps else 1):
-                write(position, read(position, lanes), None)
+            for position, count in step.cover(start, length, lanes, _MOST_LOADS // (taps or 99)):
+                write(position, read(position, lanes, count), None, count)
 
         step.with_rows(at, combine)
 
@@ -124,10 +147,10 @@ def blocks(step: Pass) -> None:
     (number,) = step.stage.dims
     form, outputs = tile.axes[number].form, step.runs[number]
     start, length = (bound * tile.pixel for bound in step.runs[-1])
-    held = isinstance(length, int) and form.kernel <= _LONGEST_HELD_BLOCK
+    held = isinstance(length, int) and length <= 256 and form.kernel <= _LONGEST_HELD_BLOCK
     lanes = step.stage.pixels if held else step.widened(length)
     per_block = -(-form.kernel // form.stride)
-    for at in step.rows(skip=number):
+    for at in step.rows({number: None}):
         for first in tile.code.loop(0, outputs.length, per_block, unroll=3 if held else 1):
             count = smaller(outputs.length - first, per_block)
             for position in tile.code.cover(start, length, lanes):
@@ -153,14 +176,14 @@ class _Block:
 
         def climb(turn: Int, suffix: State) -> State:
             tap = kernel - 1 - turn
-            suffix = self._with_row(top + tap, suffix)
+            suffix = self._with_row(top + tap, suffix, False)
             self._keep(tap, suffix)
             return suffix
 
         def descend(window: Int, prefix: State) -> State:
             tap = window * stride
             for row in range(stride):
-                prefix = self._with_row(top + tap + (kernel - stride + row), prefix)
+                prefix = self._with_row(top + tap + (kernel - stride + row), prefix, True)
             self._write(first + window, reducer.merge(self._kept(tap), prefix))
             return prefix
 
@@ -180,17 +203,17 @@ class _Block:
     def _moved(self, position: Int) -> list[Int]:
         return [*self._at[: self._number], position, *self._at[self._number + 1 :]]
 
-    def _with_row(self, row: Int, partial: State) -> State:
+    def _with_row(self, row: Int, partial: State, leads: bool) -> State:
         step, size = self._step, self._axis.extent.size
 
         def merged() -> State:
-            cells = step.source.reader(self._moved(row))(self._position, self._lanes)
+            cells = step.source.reader(self._moved(row), leads)(self._position, self._lanes)
             return step.tile.reducer.merge(partial, cells)
 
         return step.tile.code.branch(every(row >= 0, row < size), merged, lambda: partial, True)
 
     def _write(self, output: Int, partial: State) -> None:
-        self._step.sink.writer(self._moved(output))(self._position, partial, None)
+        self._step.sink.writer(self._moved(output))(self._position, partial)
 
     def _keep(self, tap: Int, suffix: State) -> None:
         if isinstance(tap, Value):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from poolsmith.kernels.codegen.code import State
-from poolsmith.kernels.codegen.vector import I32, I64, Condition, Int
+from poolsmith.kernels.codegen.vector import I32, Condition, Int
 from poolsmith.kernels.window.across import Pass
 from poolsmith.kernels.window.geometry import Window
 from poolsmith.kernels.window.rows import Columns, Reader, Tile, Writer, place_of
@@ -15,7 +15,7 @@ _UNROLL = 8
 
 def fold(step: Pass) -> None:
     tile, (start, length) = step.tile, step.runs[-1]
-    code, row, index = tile.code, tile.row, tile.recipe.arithmetic.index or I64
+    code, row, index = tile.code, tile.row, tile.index_kind
 
     def each_window(write: Writer, read: Reader, rows: int) -> None:
         for offset in code.loop(0, length, unroll=_UNROLL if rows == 1 else 1):

@@ -55,6 +55,11 @@ class Axis:
             (self.stop(self.extent.count - 1) <= size) is True or self.stop(output) <= size,
         )
 
+    def is_counted(self, output: Int, outputs: int = 1) -> Condition:
+        """Whether every tap of these windows counts in their divisors."""
+        low, high = self.extent.counted
+        return every(self.start(output) >= low, self.stop(output + (outputs - 1)) <= high)
+
     def window(self, output: Int) -> Window:
         start = self.start(output)
         begin, end = self._taps_within(start, self.stop(output), 0, self.extent.size)

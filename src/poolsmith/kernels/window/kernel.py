@@ -6,7 +6,7 @@ from typing import NamedTuple
 from poolsmith.kernels.codegen.code import Code
 from poolsmith.kernels.codegen.vector import I32, Int, Value, known, select, smaller
 from poolsmith.kernels.launch import Frame
-from poolsmith.kernels.window import across, fold, lookup, shift
+from poolsmith.kernels.window import across, fold, lookup, shift, sweep
 from poolsmith.kernels.window.geometry import Axis, Run
 from poolsmith.kernels.window.recipe import Method, Recipe, Sizes
 from poolsmith.kernels.window.reducer import Reducer
@@ -15,6 +15,7 @@ from poolsmith.kernels.window.rows import Input, Output, Partials, Readable, Til
 _METHODS: dict[Method, Callable[[across.Pass], None]] = {
     "across": across.across,
     "blocks": across.blocks,
+    "sweep": sweep.sweep,
     "shift": shift.shift,
     "fold": fold.fold,
     "lookup": lookup.lookup,
@@ -84,7 +85,7 @@ class WindowKernel(NamedTuple):
 def _prepare_columns(tile: Tile) -> None:
     """Stages write only cells, so whatever else scratch holds stays padding."""
     method = tile.recipe.stages[-1].method
-    if method in ("shift", "lookup"):
+    if method in ("sweep", "shift", "lookup"):
         lanes = tile.code.machine.vector_bits // tile.reducer.kinds[0].bits
         tiling = tile.sizes.tiling
         for place in tile.code.loop(tiling.buffers[-1].start, tiling.suffixes, lanes):

@@ -5,6 +5,7 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import ml_dtypes
 import numpy as np
 
 from poolsmith.core.dtypes import Array, finite_range, is_float, working_float
@@ -12,25 +13,25 @@ from poolsmith.core.pool import Max, Norm, Pool
 from poolsmith.kernels.arrays import Layout
 from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.machine import Machine
-from poolsmith.kernels.codegen.numerics import is_small_integer
+from poolsmith.kernels.codegen.numerics import SHORT_TOTALS, is_small_integer
 from poolsmith.kernels.codegen.vector import F32, F64, I16, I32, I64, I128, Kind
 from poolsmith.kernels.launch import Work
 from poolsmith.kernels.window import strategy
 from poolsmith.kernels.window.dimensions import Dim, dimensions, is_dense
 from poolsmith.kernels.window.recipe import (
     LOOKUP_COLUMNS,
+    LOOKUP_SPARE,
     Arithmetic,
-    Extent,
     Form,
     Recipe,
     Sizes,
-    Stage,
-    Tiling,
 )
-from poolsmith.kernels.window.tiling import Tiler
+from poolsmith.kernels.window.tiling import SLACK, Tiler
+from poolsmith.kernels.window.widths import fitted
 
 MOST_SCRATCH = 2 << 20
-_STRIDED_LANES = 4
+_PREFETCH_BYTES = 4096
+_CACHED_INPUT = 1 << 20  # a smaller input gains nothing from prefetching
 
 
 class Plan(NamedTuple):
@@ -52,7 +53,10 @@ def plan(
     forms, divisor = _forms(pool, dims)
     arithmetic = _arithmetic(pool, dims, forms, totals)
     dense = is_dense(dims[-1], pixel.size, tuple(layout.dtype.itemsize for layout in layouts))
-    elements = tuple(map(Element, (layout.dtype for layout in layouts), dense))
+    dtypes = [layout.dtype for layout in layouts]
+    if arithmetic.nans:
+        dtypes = [np.dtype(np.int16).newbyteorder(dtype.byteorder) for dtype in dtypes]
+    elements = tuple(map(Element, dtypes, dense))
     factors, starts = _factors(dims, pixel.size, weights, arithmetic.total)
     extents = tuple(map(Dim.extent, dims, starts))
 
@@ -61,7 +65,15 @@ def plan(
     lanes = max(machine.vector_bits // arithmetic.total.bits, 1)
     if I128 in (arithmetic.total, arithmetic.quotient):
         lanes = 1
-    traits = strategy.Traits(pixel.size, lanes, arithmetic.key is not None, costly)
+    traits = strategy.Traits(
+        pixel=pixel.size,
+        lanes=lanes,
+        registers=machine.registers,
+        is_max=isinstance(pool.reduction, Max),
+        has_keys=arithmetic.key is not None,
+        costly_loads=costly,
+        dense_output=all(dense[1:]),
+    )
     size = arithmetic.total.size + (arithmetic.key.size if arithmetic.key else 0)
     stages = strategy.choose(dims, forms, traits)
     tiling = Tiler(extents, forms, stages, pixel.size, size).tiling()
@@ -70,7 +82,7 @@ def plan(
     if tiling.capacity * size > MOST_SCRATCH and overlap < 64:
         stages = strategy.without_scratch(dims, forms, traits)
         tiling = Tiler(extents, forms, stages, pixel.size, size).tiling()
-    stages = _fitted(stages, extents[-1], tiling, pixel.size, dense)
+    stages = fitted(stages, extents[-1], tiling, traits, elements, machine)
 
     rounding = pool.rounding
     sizes = Sizes(
@@ -83,8 +95,9 @@ def plan(
         rounding.output_zero,
         struct.unpack("q", struct.pack("d", rounding.ratio))[0],
         dims[-1].cells,
+        _PREFETCH_BYTES if layouts[0].nbytes > _CACHED_INPUT else 0,
     )
-    table = 4 * LOOKUP_COLUMNS * tiling.tiles[-1] * (stages[-1].method == "lookup")
+    table = 4 * LOOKUP_COLUMNS * (tiling.tiles[-1] + LOOKUP_SPARE) * (stages[-1].method == "lookup")
     scratch = (tiling.capacity * size + table) * (len(stages) > 1 or stages[0].method == "blocks")
     work = Work(sizes, math.prod(tiling.counts), scratch, sum(a.nbytes for a in layouts))
     recipe = Recipe(forms, pixel.size, tuple(stages), arithmetic, elements, weights is not None)
@@ -115,6 +128,9 @@ def _forms(pool: Pool, dims: Sequence[Dim]) -> tuple[tuple[Form, ...], int]:
 def _arithmetic(pool: Pool, dims: Sequence[Dim], forms: Sequence[Form], totals: bool) -> Arithmetic:
     reduction, rounding, kind = pool.reduction, pool.rounding, Element(pool.dtype).kind
     rescales = (rounding.input_zero, rounding.ratio, rounding.output_zero) != (0, 1, 0)
+    if reduction == Max("propagate") and kind == F32 and pool.dtype.itemsize == 2:
+        if pool.numbering is None and pool.limits is None:
+            return Arithmetic(reduction, I16, nans=2 ** ml_dtypes.finfo(pool.dtype).nmant - 1)
     key = index = None
     quotient: Kind | None
     if isinstance(reduction, Max):
@@ -137,7 +153,12 @@ def _arithmetic(pool: Pool, dims: Sequence[Dim], forms: Sequence[Form], totals: 
         # A float's quotient is exact while the total leaves it two spare bits.
         exact = F32 if reach < 2**22 and fixed else F64 if reach < 2**51 else I128
         quotient = exact if rounding.ratio == 1 else F64
+        kernels = math.prod(form.kernel for form in forms if form.pooled)
+        if rounding.ratio == 1 and fixed and pool.divisor is None and kind.bits == 8:
+            quotient = I16 if max(reach, kernels * 128) < SHORT_TOTALS else quotient
     clamps = pool.limits is not None or (quotient is not None and not is_float(pool.dtype))
+    if quotient == I16 and not rescales and pool.limits is None:
+        clamps = not all(w.counted[0] <= 0 and w.counted[1] >= w.size for w in pool.windows)
     return Arithmetic(
         reduction,
         total,
@@ -160,32 +181,5 @@ def _factors(
     tables = [weights[dim.axis] if dim.windows else np.empty(0) for dim in dims]
     tables[-1] = tables[-1].repeat(pixel)
     starts = np.cumsum([0, *map(len, tables[:-1])]).tolist()
+    tables.append(np.zeros(SLACK))  # for vectors that run over the row's end
     return np.concatenate(tables).astype("float32" if kind == F32 else "float64"), starts
-
-
-def _fitted(
-    stages: Sequence[Stage],
-    row: Extent[int],
-    tiling: Tiling[int],
-    pixel: int,
-    dense: Sequence[bool],
-) -> list[Stage]:
-    """The stages with vectors no longer than the shortest run that they must cover."""
-    tile, outputs, cells = tiling.tiles[-1], row.count, row.size
-    # Each tile keeps at least `outputs`, and its halo is shortest at one end or the other.
-    if tile < row.count:
-        outputs = max(tile // 8, 1)
-        cells = min(cells, ((outputs - 1) * row.pace + row.stop - row.start) // row.scale)
-    for first in (0, row.count - outputs):
-        start = max((first * row.pace + row.start) // row.scale, 0)
-        stop = min(((first + outputs - 1) * row.pace + row.stop) // row.scale, row.size)
-        cells = min(cells, stop - start)
-    fitted = []
-    for stage in stages:
-        most = {"fold": stage.pixels, "shift": outputs, "lookup": outputs}
-        limit = most.get(stage.method, cells * pixel)
-        reads, writes = stage is stages[0], stage is stages[-1]
-        if (reads and not dense[0]) or (writes and not all(dense[1:])):
-            limit = min(limit, _STRIDED_LANES)
-        fitted.append(stage._replace(pixels=min(stage.pixels, strategy.power_of_two(limit))))
-    return fitted

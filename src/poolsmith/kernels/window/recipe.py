@@ -13,11 +13,12 @@ from poolsmith.kernels.codegen.vector import Kind
 
 N = TypeVar("N")
 
-Method: TypeAlias = Literal["across", "blocks", "shift", "fold", "lookup"]
+Method: TypeAlias = Literal["across", "blocks", "sweep", "shift", "fold", "lookup"]
 """How a stage reduces.
 
 - across: whole rows are combined, lane by lane. With no dimension to reduce, it copies.
 - blocks: the same for long, unit-stride windows, at a constant cost (van Herk).
+- sweep: windows slide along its last dimension in registers, while the others are combined.
 - shift: regular windows along the row, as shifted loads; long ones climb a ladder of partials.
 - fold: each window along the row is loaded as vectors and folded to one pixel.
 - lookup: short irregular windows along the row, through a table of where each starts.
@@ -27,6 +28,8 @@ RADIX = 4
 """Each rung of a ladder combines this many partial results of the rung below."""
 LOOKUP_COLUMNS = 4
 """32-bit words for each output in the table of the lookup method."""
+LOOKUP_SPARE = 16
+"""Entries after those, for the lanes beyond a narrow row."""
 
 
 class Form(NamedTuple):
@@ -51,6 +54,12 @@ class Stage(NamedTuple):
     pixels: int
     """Pixels in a vector; elements, for the methods that do not reduce the row."""
     rungs: int = 0
+    before: int = 0
+    """For a sweep: the padding ahead of the first cell."""
+    band: int = 1
+    """For a sweep: the output rows that are computed together."""
+    narrow: bool = False
+    """Whether the whole row is shorter than one vector."""
 
 
 class Arithmetic(NamedTuple):
@@ -68,6 +77,8 @@ class Arithmetic(NamedTuple):
     """Whether an index counts a window's taps, not the array's cells."""
     careful: bool = True
     """If not, a maximum is right only without NaN, and the kernel reports when it meets one."""
+    nans: int = 0
+    """For half floats that are compared as integers: how many codes of each sign are NaN."""
     rescales: bool = False
     ties: Ties = "even"
     bounds: tuple[float, float] | None = None
@@ -134,3 +145,5 @@ class Sizes(NamedTuple, Generic[N]):
     ratio_bits: N
     row_taps: N
     """No window along the row holds more cells."""
+    ahead: N
+    """Bytes from an input being read to the one to prefetch; 0 for none."""

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from functools import reduce
+from itertools import cycle
 
 from poolsmith.core.pool import Max, Norm
 from poolsmith.kernels.codegen import numerics
@@ -10,14 +11,17 @@ from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.vector import (
     F32,
     F64,
+    I16,
     I32,
     I64,
     I128,
+    Condition,
     Int,
     Kind,
     Value,
     clamp,
     join,
+    known,
     larger,
     select,
 )
@@ -27,7 +31,10 @@ _BLOCK = 64  # terms added in a row before a float sum moves on to a wider total
 
 
 class Reducer:
-    """A partial result is a tuple: the total or maximum and, for an argmax, the winner's key."""
+    """A partial result is a tuple: the total or maximum and, for an argmax, the winner's key.
+
+    Without keys, a longer tuple is several partial results that are merged side by side.
+    """
 
     def __init__(
         self,
@@ -44,6 +51,7 @@ class Reducer:
         self.is_max = isinstance(self._reduction, Max)
         self._is_float = arithmetic.total.family == "f"
         self._meets_nan = self._is_float and self._reduction == Max("propagate")
+        self._careful = self._meets_nan and arithmetic.careful
 
     def identity(self, lanes: int) -> State:
         total, key = self.arithmetic.total, self.arithmetic.key
@@ -54,7 +62,9 @@ class Reducer:
 
     def lift(self, cell: Value) -> State:
         value, reduction = cell.cast(self.arithmetic.total), self._reduction
-        if isinstance(reduction, Max):
+        if self.arithmetic.nans:
+            value = numerics.mirrored(value) - self.arithmetic.nans
+        elif isinstance(reduction, Max):
             if self._is_float and not self._meets_nan:
                 value = larger(value.like(-math.inf), value)
         elif self.arithmetic.rescales:
@@ -74,28 +84,41 @@ class Reducer:
             1 << key_shift
         )
 
-    def merge(self, a: State, b: State) -> State:
-        if not self.is_max:
-            return (a[0] + b[0],)
-        careful = self._meets_nan and self.arithmetic.careful
-        if len(a) == 1:
-            if careful and self.code.machine.is_arm:
-                return (a[0].intrinsic("maximum", b[0]),)
-            best = larger(a[0], b[0])
-            return (select(b[0].is_nan(), b[0], best) if careful else best,)
-        wins = (b[0] > a[0]) | (b[0].equals(a[0]) & (b[1] < a[1]))
-        if not careful:
+    def merge(self, a: State, b: State, in_order: bool = False) -> State:
+        """`in_order` promises that `a` holds a cell, and wins a tie."""
+        if self.arithmetic.key is None:
+            return tuple(map(self._merged, a, b))
+        wins = b[0] > a[0]
+        if not in_order:
+            wins |= b[0].equals(a[0]) & (b[1] < a[1])
+        if not self._careful:
             return larger(a[0], b[0]), select(wins, b[1], a[1])
         wins |= b[0].is_nan() & (~a[0].is_nan() | (b[1] > a[1]))
         return select(wins, b[0], a[0]), select(wins, b[1], a[1])
 
-    def merge_all(self, partials: Sequence[State]) -> State:
-        return reduce(self.merge, partials)
+    def _merged(self, a: Value, b: Value) -> Value:
+        if not self.is_max:
+            return a + b
+        if self._careful and self.code.machine.is_arm:
+            return a.intrinsic("maximum", b)
+        best: Value = select(b.is_nan(), b, larger(a, b)) if self._careful else larger(a, b)
+        return best
+
+    def merge_all(self, partials: Sequence[State], in_order: bool = False) -> State:
+        return reduce(lambda a, b: self.merge(a, b, in_order), partials)
 
     def where(self, condition: Value, partial: State) -> State:
         """The partial result in some lanes, and the identity in the others."""
-        blank = self.identity(partial[0].lanes)
-        return tuple(select(condition, a, b) for a, b in zip(partial, blank, strict=True))
+        blank = cycle(self.identity(partial[0].lanes))
+        return tuple(select(condition, a, b) for a, b in zip(partial, blank, strict=False))
+
+    def only_if(self, condition: Condition, partial: State) -> State:
+        """The partial result or the identity; for a sum, without a branch."""
+        if self.is_max or not isinstance(condition, Value):
+            lanes = partial[0].lanes
+            return self.code.branch(condition, lambda: partial, lambda: self.identity(lanes))
+        word = Kind("i", self.arithmetic.total.bits)
+        return ((partial[0].bits_as(word) & -condition.cast(word)).bits_as(partial[0].kind),)
 
     def over(
         self,
@@ -128,14 +151,28 @@ class Reducer:
 
         return run(rest, end, code.branch(rest > begin, blocks, lambda: partial, likely=False))
 
-    def as_divisor(self, count: Int) -> Value:
-        assert self.arithmetic.quotient is not None
-        return self.code.value(count, self.arithmetic.quotient)
+    def divisor(self, counts: Sequence[Int]) -> State:
+        """The product of the counts, in the form that `finish` takes; nothing if it is 1."""
+        kind = self.arithmetic.quotient
+        assert kind is not None
+        factors = [self.code.value(count, kind) for count in counts if not known(count, 1)]
+        if not factors:
+            return ()
+        product = reduce(Value.__mul__, factors)
+        return numerics.short_divisor(product) if kind == I16 else (product,)
 
-    def finish(self, total: Value, divisor: "Value | None", result: Kind) -> Value:
-        """The value to store, given the window's divisor unless that is 1."""
+    def finish(self, total: Value, divisors: State, result: Kind) -> Value:
+        """The value to store."""
         quotient, bounds = self.arithmetic.quotient, self.arithmetic.bounds
-        if quotient == I128:
+        divisor = divisors[0] if divisors else None
+        if self.arithmetic.nans:
+            return numerics.mirrored(total + self.arithmetic.nans)
+        if quotient == I16:
+            value = (
+                numerics.divide_short(total, divisors, self.arithmetic.ties) if divisors else total
+            )
+            value += self.code.value(self._output_zero, I16) if self.arithmetic.rescales else 0
+        elif quotient == I128:
             value = self._wide_mean(total, divisor)
         elif quotient is None:
             value = total

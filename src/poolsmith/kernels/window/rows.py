@@ -5,10 +5,21 @@ from the start of the whole row, not of the tile.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, Protocol
 
+from poolsmith.kernels.arrays import LINE
 from poolsmith.kernels.codegen.code import State
-from poolsmith.kernels.codegen.vector import I128, Int, Value, known
+from poolsmith.kernels.codegen.vector import (
+    I32,
+    I64,
+    I128,
+    Condition,
+    Int,
+    Value,
+    clamp,
+    every,
+    known,
+)
 from poolsmith.kernels.launch import Frame
 from poolsmith.kernels.window.geometry import Axis
 from poolsmith.kernels.window.recipe import Buffer, Recipe, Sizes
@@ -21,15 +32,28 @@ class Columns(NamedTuple):
     divisor: Callable[[], Int]
     place: Callable[[], Value]
     """The coordinate that an index gives to the tap with key 0."""
+    whole: Callable[[], Condition] = bool
+    """Whether every divisor is known to be the kernel's length."""
 
 
-Reader: TypeAlias = Callable[[Int, int], State]
-"""From a position and a number of lanes to a partial result."""
-Writer: TypeAlias = Callable[[Int, State, Columns | None], None]
+class Reader(Protocol):
+    def __call__(self, position: Int, lanes: int, count: "Int | None" = None) -> State:
+        """A partial result. Lanes from `count` on lie beyond the row, and hold anything."""
+
+
+class Writer(Protocol):
+    def __call__(
+        self,
+        position: Int,
+        partial: State,
+        columns: Columns | None = None,
+        count: "Int | None" = None,
+    ) -> None: ...
 
 
 class Readable(Protocol):
-    def reader(self, at: Sequence[Int]) -> Reader: ...
+    def reader(self, at: Sequence[Int], leads: bool = True) -> Reader:
+        """A row `leads` if no earlier window has read it: what follows it is then prefetched."""
 
 
 class Writable(Protocol):
@@ -43,6 +67,7 @@ class Tile:
         self.frame, self.recipe, self.reducer, self.axes = frame, recipe, reducer, axes
         self.code, self.pixel, self.row = frame.code, recipe.pixel, axes[-1]
         self.sizes: Sizes[Int] = frame.sizes
+        self.index_kind = recipe.arithmetic.index or I64
 
     def array_row(self, number: int, at: Sequence[Int]) -> tuple[Int, Int]:
         """The address of a row of one of the arrays, and the bytes between its elements."""
@@ -80,7 +105,7 @@ class Input:
     def __init__(self, tile: Tile) -> None:
         self._tile = tile
 
-    def reader(self, at: Sequence[Int]) -> Reader:
+    def reader(self, at: Sequence[Int], leads: bool = True) -> Reader:
         tile = self._tile
         element = tile.recipe.elements[0]
         address, step = tile.array_row(0, at)
@@ -89,8 +114,11 @@ class Input:
             for position, axis in zip(at, tile.axes, strict=False):
                 factor *= self._factors(axis, position, 1)
 
-        def read(position: Int, lanes: int) -> State:
-            cells = element.load(tile.code, address + position * step, lanes, step)
+        def read(position: Int, lanes: int, count: "Int | None" = None) -> State:
+            cells = element.load(tile.code, address + position * step, lanes, step, count)
+            if leads and element.dense and not known(tile.sizes.ahead, 0):
+                for line in range(0, lanes * element.size, LINE):
+                    tile.code.prefetch(address + tile.sizes.ahead + position * step + line)
             if tile.recipe.weighted:
                 cells = cells * factor * self._factors(tile.row, position, lanes)
             return tile.reducer.lift(cells)
@@ -119,13 +147,15 @@ class Partials:
                 place += (position - first) * stride
         return place
 
-    def reader(self, at: Sequence[Int]) -> Reader:
+    def reader(self, at: Sequence[Int], leads: bool = True) -> Reader:
         place = self.place(at)
-        return lambda position, lanes: self._tile.load(place + position, lanes)
+        return lambda position, lanes, count=None: self._tile.load(place + position, lanes)
 
     def writer(self, at: Sequence[Int]) -> Writer:
         place = self.place(at)
-        return lambda position, partial, _: self._tile.store(place + position, partial)
+        return lambda position, partial, columns=None, count=None: self._tile.store(
+            place + position, partial
+        )
 
 
 class Output:
@@ -133,43 +163,66 @@ class Output:
 
     def __init__(self, tile: Tile) -> None:
         self._tile, self._arithmetic = tile, tile.recipe.arithmetic
+        self._divides = self._arithmetic.quotient is not None and not tile.reducer.is_max
+        kernels = [axis.form.kernel for axis in tile.axes if axis.form.divides]
+        self._usual = self._divisor(kernels) if all(kernels) else ()
 
     def writer(self, at: Sequence[Int]) -> Writer:
         tile, reducer = self._tile, self._tile.reducer
         rows = [tile.array_row(number, at) for number in range(1, len(tile.recipe.elements))]
-        divides = self._arithmetic.quotient is not None and not reducer.is_max
-        shared = self._row_divisor(at) if divides else None
+        divisor_at = self._row_divisors(at)
         first_index = self._row_index(at) if self._arithmetic.index else 0
 
-        def store(number: int, position: Int, value: Value) -> None:
-            address, step = rows[number]
-            element = tile.recipe.elements[1 + number]
-            element.store(tile.code, address + position * step, value, step)
-
-        def write(position: Int, partial: State, columns: Columns | None) -> None:
-            divisor = shared
-            if divides and columns is not None and tile.row.form.divides:
-                own = reducer.as_divisor(columns.divisor())
-                divisor = own if shared is None else own * shared
-            value = reducer.finish(partial[0], divisor, tile.recipe.elements[1].kind)
+        def write(
+            position: Int,
+            partial: State,
+            columns: Columns | None = None,
+            count: "Int | None" = None,
+        ) -> None:
+            divisor = divisor_at(columns, partial[0].lanes)
+            values = [reducer.finish(partial[0], divisor, tile.recipe.elements[1].kind)]
             if self._arithmetic.index:
-                store(1, position, self._index(first_index, position, partial[1], columns))
+                values.append(self._index(first_index, position, partial[1], columns))
             elif len(rows) > 1:  # a 128-bit total, as two words
-                store(1, position, value.cast(I128) >> 64)
-            store(0, position, value)
+                values.append(values[0].cast(I128) >> 64)
+            for (address, step), element, value in zip(
+                rows, tile.recipe.elements[1:], values, strict=True
+            ):
+                element.store(tile.code, address + position * step, value, step, count)
 
         return write
 
-    def _row_divisor(self, at: Sequence[Int]) -> Value | None:
-        tile = self._tile
-        pairs = zip(at, tile.axes, strict=False)
-        counts = [tile.sizes.divisor, *(axis.divisor(o) for o, axis in pairs if axis.form.divides)]
-        product = None
-        for count in counts:
-            if not known(count, 1):
-                factor = tile.reducer.as_divisor(count)
-                product = factor if product is None else product * factor
-        return product
+    def _divisor(self, counts: Sequence[Int]) -> State:
+        if not self._divides:
+            return ()
+        return self._tile.reducer.divisor([self._tile.sizes.divisor, *counts])
+
+    def _row_divisors(self, at: Sequence[Int]) -> Callable[[Columns | None, int], State]:
+        """Most windows share a divisor, which is prepared ahead of the loops."""
+        code, form = self._tile.code, self._tile.row.form
+        varying = [(a, o) for o, a in zip(at, self._tile.axes, strict=False) if a.form.divides]
+        if not form.divides:
+            usual = bool(self._usual) and every(*(a.is_counted(o) for a, o in varying))
+            shared = code.branch(
+                usual,
+                lambda: self._usual,
+                lambda: self._divisor([axis.divisor(output) for axis, output in varying]),
+                likely=True,
+            )
+            return lambda columns, lanes: shared
+        counts = [axis.divisor(output) for axis, output in varying]
+        inner = self._divisor([*counts, form.kernel or 1])
+
+        def divisor_at(columns: Columns | None, lanes: int) -> State:
+            assert columns is not None
+            return code.branch(
+                columns.whole(),
+                lambda: tuple(part.spread(lanes) for part in inner),
+                lambda: tuple(p.spread(lanes) for p in self._divisor([*counts, columns.divisor()])),
+                likely=True,
+            )
+
+        return divisor_at
 
     def _row_index(self, at: Sequence[Int]) -> Int:
         index = self._tile.sizes.index_offset
@@ -178,8 +231,7 @@ class Output:
         return index
 
     def _index(self, first: Int, position: Int, key: Value, columns: Columns | None) -> Value:
-        tile, kind = self._tile, self._arithmetic.index
-        assert kind is not None
+        tile, kind = self._tile, self._tile.index_kind
         code, lanes = tile.code, key.lanes
 
         def times(value: Value, weight: Int) -> Value:
@@ -207,3 +259,23 @@ def place_of(tile: Tile, axis: Axis, output: Int) -> Int:
         return output
     window = axis.window(output)
     return window.skipped if tile.recipe.arithmetic.counts_taps else window.origin
+
+
+def regular_columns(tile: Tile, output: Int, pixels: int) -> Columns:
+    """For a vector of neighbouring windows with a fixed kernel and stride."""
+    code, row = tile.code, tile.row
+    offsets = [lane // tile.pixel * row.form.stride for lane in range(pixels * tile.pixel)]
+    start, span = row.start(output), (row.form.kernel - 1) * row.form.dilation + 1
+    reach = offsets[-1] + span
+
+    def divisor() -> Int:
+        starts = code.vector(offsets, I32)
+        near = (code.value(clamp(bound - start, 0, reach), I32) for bound in row.extent.counted)
+        return row.count_taps(starts, starts + span, *near)
+
+    def place() -> Value:
+        if tile.recipe.arithmetic.counts_taps:
+            return code.value(0, tile.index_kind)
+        return code.vector(offsets, tile.index_kind) + code.value(start, tile.index_kind)
+
+    return Columns(divisor, place, lambda: row.is_counted(output, pixels))

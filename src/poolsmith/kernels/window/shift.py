@@ -1,16 +1,15 @@
-"""Regular windows along the row: each tap is the same load, shifted."""
+"""Regular windows along the row that are too long for a sweep: each tap is a shifted load."""
 
 from collections.abc import Sequence
-from functools import cache, partial
+from functools import cache
 
 from poolsmith.kernels.codegen.code import State
-from poolsmith.kernels.codegen.vector import I32, Int, Value, clamp, every, join
+from poolsmith.kernels.codegen.vector import Int, join
 from poolsmith.kernels.window.across import Pass
 from poolsmith.kernels.window.recipe import RADIX
-from poolsmith.kernels.window.rows import Columns, Partials, Reader, Tile, Writer
+from poolsmith.kernels.window.rows import Partials, Reader, Tile, regular_columns
 
 _MOST_LOADS = 48  # written out for one row
-_HALF_VECTOR = 128  # x86 shuffles are cheapest within this many bits
 
 
 def shift(step: Pass) -> None:
@@ -18,17 +17,12 @@ def shift(step: Pass) -> None:
     rungs = _climb(step) if step.stage.rungs else []
     taps = _taps(tile.row.form.kernel, step.stage.rungs, overlap=tile.reducer.is_max)
 
-    def slide(at: Sequence[Int], write: Writer, read: Reader, rows: int) -> None:
-        readers = [read, *(rung.reader(at) for rung in rungs)]
-        loads = rows * len(taps) * tile.row.form.stride
-        for output in tile.code.cover(
-            start, length, step.stage.pixels, _MOST_LOADS // (loads or 99)
-        ):
-            windows = _Windows(tile, step.stage.pixels, output, readers, taps)
-            write(output * tile.pixel, windows.reduced(), Columns(windows.divisor, windows.place))
-
+    pixels, unroll = step.stage.pixels, _MOST_LOADS // (len(taps) * tile.row.form.stride)
     for at in step.rows():
-        step.with_rows(at, partial(slide, at, step.sink.writer(at)))
+        readers, write = [rows.reader(at) for rows in (step.source, *rungs)], step.sink.writer(at)
+        for output in tile.code.cover(start, length, pixels, unroll):
+            reduced = _Windows(tile, pixels, output, readers, taps).reduced()
+            write(output * tile.pixel, reduced, regular_columns(tile, output, pixels))
 
 
 def _taps(kernel: int, rungs: int, overlap: bool) -> list[tuple[int, int]]:
@@ -79,17 +73,13 @@ class _Windows:
         taps: Sequence[tuple[int, int]],
     ) -> None:
         self._tile, self._form, self._pixels, self._taps = tile, tile.row.form, pixels, taps
-        self._output, self._start = output, tile.row.start(output)
-        first = self._start * tile.pixel
+        first = tile.row.start(output) * tile.pixel
         self._read = cache(
             lambda rung, cell: readers[rung](first + cell * tile.pixel, pixels * tile.pixel)
         )
 
     def reduced(self) -> State:
         form, pixels, pixel = self._form, self._pixels, self._tile.pixel
-        if form.stride == 2 and pixel == 1 and pixels > 1 and form.kernel > 1:
-            if not any(rung for rung, _ in self._taps):
-                return self._pairs()
         # Reduce at every position, then keep those at which a window starts.
         span = (pixels - 1) * form.stride + 1
         starts = [min(cell, span - pixels) for cell in range(0, span, pixels)]
@@ -104,55 +94,7 @@ class _Windows:
             kept += range(first, first + pixel)
         return tuple(join(fields).pick(kept) for fields in zip(*chunks, strict=True))
 
-    def divisor(self) -> Value:
-        tile, form = self._tile, self._form
-        code, reducer = tile.code, tile.reducer
-        span = (form.kernel - 1) * form.dilation + 1
-        reach = (self._pixels - 1) * form.stride + span
-        low, high = (bound - self._start for bound in tile.row.extent.counted)
-
-        def clipped() -> State:
-            starts = code.vector(self._offsets(), I32)
-            near = (code.value(clamp(bound, 0, reach), I32) for bound in (low, high))
-            return (reducer.as_divisor(tile.row.count_taps(starts, starts + span, *near)),)
-
-        whole = reducer.as_divisor(form.kernel).spread(self._pixels * tile.pixel)
-        return code.branch(every(low <= 0, high >= reach), lambda: (whole,), clipped, True)[0]
-
-    def place(self) -> Value:
-        code, arithmetic = self._tile.code, self._tile.recipe.arithmetic
-        assert arithmetic.index is not None
-        if arithmetic.counts_taps:
-            return code.value(0, arithmetic.index)
-        offsets = code.vector(self._offsets(), arithmetic.index)
-        return offsets + code.value(self._start, arithmetic.index)
-
-    def _offsets(self) -> list[int]:
-        pixel = self._tile.pixel
-        return [lane // pixel * self._form.stride for lane in range(self._pixels * pixel)]
-
     def _merged(self, parts: Sequence[State]) -> State:
         reducer, taps = self._tile.reducer, (tap for _, tap in self._taps)
         keyed = zip(parts, taps, strict=True)
         return reducer.merge_all([reducer.at_tap(p, t, self._form.key_shift) for p, t in keyed])
-
-    def _pairs(self) -> State:
-        """Stride 2: split even cells from odd, which halves the merges. Order is mended last."""
-        lanes = self._pixels
-        group = lanes
-        if self._tile.code.machine.is_x86:
-            group = min(max(_HALF_VECTOR // self._tile.reducer.kinds[0].bits, 2), lanes)
-        evens = [
-            side + block + lane
-            for block in range(0, lanes, group)
-            for side in (0, lanes)
-            for lane in range(0, group, 2)
-        ]
-        parts = []
-        for _, tap in self._taps:
-            cell = tap * self._form.dilation
-            odd = min(cell, 1)
-            fields = zip(self._read(0, cell - odd), self._read(0, cell - odd + lanes), strict=True)
-            parts.append(tuple(a.pick([lane + odd for lane in evens], b) for a, b in fields))
-        order = [evens.index(2 * lane) for lane in range(lanes)]
-        return tuple(field.pick(order) for field in self._merged(parts))

@@ -4,15 +4,20 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from poolsmith.core.windows import Sliding
+from poolsmith.core.windows import Sliding, ceil_div
 from poolsmith.kernels.window.dimensions import Dim
+from poolsmith.kernels.window.network import network
 from poolsmith.kernels.window.recipe import RADIX, Form, Method, Stage
 
 _MOST_TAPS = 32  # taps written out in one loop body
 _LONGEST_SHIFT_STRIDE = 8
+_LONGEST_SWEEP_STRIDE = 4
+_MOST_BAND_TAPS = 9
+_TALLEST_BAND = 4
 _SHORTEST_BLOCK = 6
 _MOST_TOP_TAPS = 7
 _SHORTEST_FOLD = 8
+_SPARE_REGISTERS = 6
 _STORE_COST = 2  # of a partial result, in loads
 
 
@@ -22,9 +27,12 @@ class Traits(NamedTuple):
     pixel: int
     lanes: int
     """Accumulators in a vector."""
+    registers: int
+    is_max: bool
     has_keys: bool
     costly_loads: bool
     """Whether an input should be loaded only once: it is strided, or raised to a power."""
+    dense_output: bool
 
 
 def fixed_windows(dim: Dim) -> Sliding | None:
@@ -45,6 +53,9 @@ def choose(dims: Sequence[Dim], forms: Sequence[Form], traits: Traits) -> list[S
     """The stages, whose vectors are as yet at their widest."""
     row = len(dims) - 1
     outer = [number for number in range(row) if forms[number].pooled]
+    pooled = [*outer, row] if forms[row].pooled else outer
+    if pooled and (swept := _with_sweep(pooled, dims, forms, traits)):
+        return swept
     stages = _outer_stages(outer, dims, forms, traits)
     copy = Stage("across", (), traits.lanes)
     if not forms[row].pooled:
@@ -56,10 +67,6 @@ def choose(dims: Sequence[Dim], forms: Sequence[Form], traits: Traits) -> list[S
     padded = isinstance(windows, Sliding) and (windows.before > 0 or windows.after > 0)
     if last.method == "lookup" or (last.method == "shift" and (padded or last.rungs)):
         return [*(stages or [copy]), last]
-    if [stage.method for stage in stages] == ["across"] and _fuses([*outer, row], dims, forms):
-        taps = math.prod(forms[number].kernel for number in (*outer, row))
-        if last.method == "shift" and 0 < taps <= _MOST_TAPS // 2:
-            return [last._replace(dims=(*outer, row))]
     return [*stages, last]
 
 
@@ -69,6 +76,52 @@ def without_scratch(dims: Sequence[Dim], forms: Sequence[Form], traits: Traits) 
     if not forms[-1].pooled:
         return [Stage("across", pooled, traits.lanes)]
     return [Stage("fold", pooled, _fold_pixels(dims[-1], traits))]
+
+
+def _with_sweep(
+    pooled: Sequence[int], dims: Sequence[Dim], forms: Sequence[Form], traits: Traits
+) -> list[Stage]:
+    """Stages that end in a sweep along the innermost pooled dimension, if that suits it."""
+    *others, number = pooled
+    form, windows, along_row = forms[number], dims[number].windows, number == len(dims) - 1
+    if not (form.kernel and traits.dense_output and isinstance(windows, Sliding)):
+        return []
+    if (
+        form.stride > _LONGEST_SWEEP_STRIDE
+        or not 0 <= windows.before < windows.span <= 16 * traits.lanes
+    ):
+        return []
+    if not along_row and form.kernel <= form.stride:
+        return []
+    pixels = (traits.lanes if traits.pixel == 3 else _pixels(traits)) if along_row else 1
+    levels = network(form, windows.before, traits.is_max)
+    if levels.reach(pixels)[0][1] + 1 < form.stride:  # its first step would load padding
+        return []
+    vectors = ceil_div(pixels * traits.pixel, traits.lanes) * (1 + traits.has_keys)
+    carried = max(len(levels.carried(pixels)), 1) * vectors
+    if carried > traits.registers:
+        return []
+
+    fused: list[int] = []
+    while (
+        others and 0 < math.prod(forms[n].kernel for n in (others[-1], *fused)) <= _MOST_BAND_TAPS
+    ):
+        if forms[others[-1]].kernel >= _SHORTEST_BLOCK * forms[others[-1]].stride:
+            break
+        fused.insert(0, others.pop())
+    band = 1
+    if fused and not traits.has_keys and forms[fused[-1]].dilation == 1:
+        last = forms[fused[-1]]
+        room = (traits.registers - _SPARE_REGISTERS) // (carried + vectors)
+        band = power_of_two(min(last.kernel // last.stride, room, _TALLEST_BAND))
+    if not along_row:
+        # Each sweep strides over the whole band, so the wider its vectors, the fewer the passes.
+        loads = math.prod(forms[n].kernel for n in fused) * band * form.stride
+        width = min(max(traits.registers // (carried * band), 2), _MOST_TAPS * 2 // loads, 8)
+        pixels = traits.lanes * max(width, 1)
+    sweep = Stage("sweep", (*fused, number), pixels, before=windows.before, band=band)
+    stages = [*_outer_stages(others, dims, forms, traits), sweep]
+    return [Stage("across", (), traits.lanes), *stages] if traits.costly_loads else stages
 
 
 def _outer_stages(
@@ -128,7 +181,7 @@ def _row_stage(row: int, dim: Dim, form: Form, traits: Traits) -> Stage:
     sparse = dim.size > 2 * _SHORTEST_FOLD * dim.count
     if sparse or dim.count == 1 or (dim.cells >= _SHORTEST_FOLD and form.dilation == 1):
         return Stage("fold", (row,), _fold_pixels(dim, traits))
-    return Stage("lookup", (row,), min(_pixels(traits), 8))
+    return Stage("lookup", (row,), min(_pixels(traits), 16 if traits.pixel == 1 else 8))
 
 
 def power_of_two(limit: int) -> int:

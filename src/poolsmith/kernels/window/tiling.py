@@ -26,6 +26,12 @@ def halo(extent: Extent[int], outputs: int) -> int:
     return max(ceil_div((outputs - 1) * extent.pace + extent.stop - extent.start, extent.scale), 1)
 
 
+def widest_cover(length: int, lanes: int, most: int) -> int:
+    """The best multiple of `lanes` to cover a row with. The last step repeats some work."""
+    widths = range(lanes, max(most, lanes) + 1, lanes)
+    return min(widths, key=lambda width: ceil_div(length, width) * (2 * width + lanes))
+
+
 class Tiler:
     def __init__(
         self,
@@ -77,6 +83,13 @@ class Tiler:
         if stage.method == "blocks" and number in stage.dims:
             block = ceil_div(form.kernel, form.stride)
             return block * ceil_div(smallest, 2 * block)
+        if stage.method == "sweep" and number in stage.dims[-2:-1]:
+            return ceil_div(smallest, stage.band) * stage.band
+        if stage.method == "sweep" and number in stage.dims[-1:]:
+            # A sweep reaches back beyond its tile, which must not cross the start of the row.
+            smallest = max(smallest, 16 * overlap, 2 * (extent.stop - extent.start))
+            if len(self._stages) == 1 and number < len(self._tiles) - 1:
+                smallest = max(smallest, TILE_CELLS // self._tiles[-1])
         if number < len(self._tiles) - 1:
             return smallest
         if stage.method == "fold":
@@ -97,6 +110,8 @@ class Tiler:
             if following.method == "shift":
                 lengths[-1] = halo(self._extents[-1], self._tiles[-1])
             lengths[-1] = ceil_div(lengths[-1] * self._pixel, stage.pixels) * stage.pixels
+            if lengths[-1] % 256 == 0:  # such rows would crowd into a few sets of the cache
+                lengths[-1] += 32
             shapes.append(lengths)
         return shapes
 

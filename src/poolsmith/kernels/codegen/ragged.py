@@ -1,0 +1,60 @@
+"""Loads and stores of a vector's first lanes, for the end of a row. No other byte is touched."""
+
+from llvmlite import ir
+
+from poolsmith.kernels.codegen.code import Code
+from poolsmith.kernels.codegen.vector import BOOL, I32, Int, Kind, Value, call, llvm_type
+
+
+def first_lanes(code: Code, count: Int, lanes: int) -> Value:
+    """True in the lanes below `count`."""
+    # The numbering runs on through the spare lanes of an odd length, which must be false.
+    numbers = code.vector(range(1 << (lanes - 1).bit_length()), I32)
+    return Value(code.builder, (numbers < code.value(count, I32)).node, BOOL, lanes)
+
+
+def load_first(code: Code, address: Int, kind: Kind, lanes: int, count: Int) -> Value:
+    """`count` is from 1 to `lanes`. The other lanes hold zeros or copies."""
+    if code.machine.masks_loads(kind.bits):
+        zeros, mask = code.value(0, kind, lanes), first_lanes(code, count, lanes)
+        nodes = [code.pointer(address), llvm_type(I32)(1), mask.node, zeros.node]
+        node = call(code.builder, f"llvm.masked.load.{zeros.suffix}.p0", zeros.node.type, nodes)
+        return Value(code.builder, node, kind, lanes)
+    if isinstance(count, int):
+        piece = _piece(count)
+        low, high = (
+            code.load(address + lane * kind.size, kind, piece) for lane in (0, count - piece)
+        )
+        places = [lane if lane < piece else lane + 2 * piece - count for lane in range(count)]
+        return low.pick(places + [0] * (lanes - count), high)
+    room = code.stack(-(-lanes * kind.size // 8))
+    code.store(room, code.value(0, kind, lanes))
+    _copy(code, address, room, kind, count)
+    return code.load(room, kind, lanes)
+
+
+def store_first(code: Code, address: Int, value: Value, count: Int) -> None:
+    """`count` is from 1 to the value's lanes."""
+    kind = value.kind
+    if isinstance(count, int) and (count == _piece(count) or not code.machine.masks_stores):
+        piece = _piece(count)
+        for lane in sorted({0, count - piece}):
+            code.store(address + lane * kind.size, value.pick(range(lane, lane + piece)))
+    elif code.machine.masks_stores:
+        mask = first_lanes(code, count, value.lanes)
+        nodes = [value.node, code.pointer(address), llvm_type(I32)(1), mask.node]
+        call(code.builder, f"llvm.masked.store.{value.suffix}.p0", ir.VoidType(), nodes)
+    else:
+        room = code.stack(-(-value.lanes * kind.size // 8))
+        code.store(room, value)
+        _copy(code, room, address, kind, count)
+
+
+def _piece(count: int) -> int:
+    """Two runs of this many lanes, a power of two, cover `count`."""
+    return 1 << count.bit_length() - 1
+
+
+def _copy(code: Code, source: Int, target: Int, kind: Kind, count: Int) -> None:
+    for offset in code.loop(0, count * kind.size, kind.size):
+        code.store(target + offset, code.load(source + offset, kind))
