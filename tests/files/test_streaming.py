@@ -138,6 +138,8 @@ def test_a_corrupt_chunk_is_named_and_the_old_output_stays(run, options, key):
 def test_stores_that_cannot_be_pooled(run):
     save("pickled.zarr", zarr_format=2, filters=[numcodecs.Pickle()])
     assert "pickled" in run.refused("max_pool(2)", f"pickled.zarr {VOLUME} -o y.npy")
+    zarr.create_array("vast.zarr", shape=(10**6,) * 3, chunks=(64,) * 3, dtype="uint8")
+    assert "pool it in parts" in run.refused("max_pool(2)", f"vast.zarr {VOLUME} -o y.zarr")
     save("x.zarr")
     assert "in blocks" in run.refused("max_unpool(99)", f"x.zarr x.zarr {VOLUME} -o y.npy")
     Path("x.zarr/zarr.json").write_text('{"shape": [')

@@ -83,6 +83,14 @@ def test_tasks_run_the_kernels_on_one_thread(monkeypatch):
     assert threads == {1}
 
 
+@pytest.mark.parametrize(("kernel", "padding", "kinds"), [(2, 0, 1), (3, 1, 4)])
+def test_blocks_that_are_alike_share_a_kernel_plan(monkeypatch, kernel, padding, kinds):
+    operations, run = set(), kernels.run
+    monkeypatch.setattr(kernels, "run", lambda op, x: operations.add(op) or run(op, x))
+    ps.avg_pool(da.ones((40, 40), chunks=8), kernel, 2, padding).compute(scheduler="sync")
+    assert len(operations) == kinds  # of 25 blocks; only the first row and column are padded
+
+
 class Labelled:
     """A wrapper like xarray's, whose `__array__` computes."""
 

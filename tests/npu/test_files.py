@@ -1,5 +1,6 @@
 """Chip files, saved programs and the `tile` command."""
 
+import io
 import itertools
 import json
 from dataclasses import replace
@@ -158,6 +159,14 @@ def test_the_timeline_follows_each_tile_through_its_stages(text, shape):
         assert times == sorted(times)
     assert not spans
     assert times[-1] == program.cycles
+
+
+def test_a_name_that_the_terminal_cannot_encode_is_escaped(tmp_path, monkeypatch):
+    (path := tmp_path / "mine.toml").write_text(f"{CHIP}name = 'Zoë'", "utf-8")
+    monkeypatch.setattr("sys.stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert tile("max_pool(2)", "--shape", "1,3,8,8", "--chip", path) == 0
+    terminal.seek(0)
+    assert terminal.readline() == "max_pool(2) on Zo\\xeb\n"
 
 
 def test_tile_states_an_averages_error(capsys):

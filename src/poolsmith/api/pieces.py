@@ -14,6 +14,7 @@ from poolsmith.core.finish import along, fill_blanks, finish
 from poolsmith.core.operations import Operation, Totals
 from poolsmith.core.pool import Max, Numbering, Pool, Spec
 from poolsmith.core.quant import Rounding
+from poolsmith.core.windows import Windows
 
 Box: TypeAlias = tuple[range, ...]
 Partial: TypeAlias = tuple[Array, ...]
@@ -26,6 +27,15 @@ def subscript(box: Box, within: Box | None = None) -> tuple[slice, ...]:
     """Slices that take `box` from the whole array, or from one that holds only `within`."""
     corner = [run.start for run in within] if within else [0] * len(box)
     return tuple(slice(run.start - c, run.stop - c) for run, c in zip(box, corner, strict=True))
+
+
+def placeless(windows: Windows) -> Windows:
+    """The same windows and divisors, without the distance to array ends that no tap reaches.
+
+    Tiles that are alike then compare equal, and share what is built for the first.
+    """
+    (low, high), last = windows.counted, windows.taps(windows.count - 1)
+    return replace(windows, counted=(max(low, windows.taps(0)[0]), min(high, last[-1] + 1)))
 
 
 def cut(pool: Pool, held: Box, wanted: Box, chunk: Any) -> Array:
@@ -44,25 +54,26 @@ def margins(pool: Pool, held: Box, wanted: Sequence[Box], chunk: Any) -> list[Ar
 
 def pool_block(pool: Pool, outputs: Box, boxes: Sequence[Box], *pieces: Array) -> Any:
     """A block of the result, from the pieces that make up its halo."""
+    tile = _tile(pool, outputs)
     if len(pieces) == 1:
-        return _block(_run(pool.tile(outputs), pieces[0]))
+        return _block(_run(tile, pieces[0]))
     halo = pool.halo(outputs)
     model = max(pieces, key=np.size, default=np.empty(0))
     x = np.empty_like(model, pool.dtype, shape=tuple(map(len, halo)))
     for box, piece in zip(boxes, pieces, strict=True):
         x[subscript(box, halo)] = piece
-    return _block(_run(pool.tile(outputs), x))
+    return _block(_run(tile, x))
 
 
 def accumulate(pool: Pool, outputs: Box, cells: Box, piece: Array) -> Partial:
     """What one piece of the input adds to the windows of a block."""
     if not isinstance(pool.reduction, Max):
-        totals = Totals(replace(pool.tile(outputs, cells), empty=0))
+        totals = Totals(replace(_tile(pool, outputs, cells), empty=0))
         return (_run(totals, piece)[0].astype(Totals(pool).outputs[0].dtype, copy=False),)
     # Places in a plane rise in scan order, so they settle ties whatever the final numbering is.
     numbering = pool.numbering and Numbering()
     raw = replace(pool, numbering=numbering, rounding=Rounding(), limits=None, empty=0)
-    tile = raw.tile(outputs, cells)
+    tile = _tile(raw, outputs, cells)
     partial = _run(tile, piece)
     lowest = -np.inf if is_float(pool.dtype) else finite_range(pool.dtype)[0]
     for array, never_wins in zip(partial, (lowest, _NOWHERE), strict=False):
@@ -86,6 +97,11 @@ def finish_block(pool: Pool, outputs: Box, *partials: Partial) -> Any:
     # Finishing writes over empty windows, and a task must leave its inputs as they are.
     values = finish(tile, reduced.copy())
     return _block((values, *(_numbered(pool, outputs, place) for place in places)))
+
+
+def _tile(pool: Pool, outputs: Box, cells: Box | None = None) -> Pool:
+    tile = pool.tile(outputs, cells)
+    return replace(tile, windows=tuple(map(placeless, tile.windows)))
 
 
 def _run(operation: Operation, x: Array) -> tuple[Array, ...]:

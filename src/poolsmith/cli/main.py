@@ -2,6 +2,7 @@
 
 import importlib
 import importlib.util
+import io
 import sys
 from typing import Annotated, NoReturn
 
@@ -54,6 +55,8 @@ def _fail(message: object, status: int) -> NoReturn:
 
 
 def main(args: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # results quote names in any script, too
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(args, prog_name="poolsmith")
     except NoExactAnswerError as error:

@@ -4,12 +4,14 @@ import math
 from collections.abc import Iterable, Sequence
 
 from poolsmith.core.dtypes import Shape
+from poolsmith.core.errors import PoolingError
 from poolsmith.core.pool import Pool, Spec
 from poolsmith.core.windows import Sliding, ceil_div
 
 # Large enough to hide the cost of a task, and small enough for many threads to hold a few each.
 BLOCK_BYTES = 16 * 2**20
 _SMALL_CHUNK_BYTES = 2**20
+_LARGEST_CHUNK_BYTES = 2**31 - 1  # a task holds a whole one, and Blosc and LZ4 stop here
 _SMALL_WINDOW = 64
 _CELLS_PER_SHARED_CELL = 8
 
@@ -36,6 +38,11 @@ def output_grid(
 ) -> tuple[Shape, Shape]:
     """A Zarr output's chunk, and a block near the given one that holds whole chunks."""
     if wanted:
+        if (size := math.prod(wanted) * spec.dtype.itemsize) > _LARGEST_CHUNK_BYTES:
+            raise PoolingError(
+                f"--chunks {','.join(map(str, wanted))}: a chunk of {spec.dtype} would take "
+                f"{size:,} bytes, and must take under 2 GiB"
+            )
         return wanted, tuple(ceil_div(b, c) * c for b, c in zip(block, wanted, strict=True))
     most = _SMALL_CHUNK_BYTES // spec.dtype.itemsize
     block = _grown(block, spec.shape, reversed(range(len(block))), most)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
 from importlib.util import find_spec
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -92,8 +93,12 @@ def _check_outputs(job: Job) -> None:
             suffixes = (".npy", *image_writing.FORMATS, ".zarr")
             if path.suffix.lower() not in suffixes:
                 raise cannot("write", path, f"its name must end in one of {', '.join(suffixes)}")
-    if len({os.path.realpath(path) for path in job.outputs}) < len(job.outputs):
-        raise PoolingError(f"--indices {job.indices}: must not be the same file as the output")
+    real = (Path(os.path.realpath(path)) for path in job.outputs)
+    if any(one.is_relative_to(other) for one, other in permutations(real, 2)):
+        raise PoolingError(
+            f"--indices {job.indices}: must not be the same file as the output, "
+            "and neither may lie inside the other"
+        )
     if job.zarr_format not in (None, 2, 3):
         raise PoolingError(f"--zarr-format {job.zarr_format}: must be 2 or 3")
     if (job.zarr_format or job.chunks) and not any(map(stores.names_a_store, job.outputs)):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from poolsmith.api.operator import Operator
+from poolsmith.core.dtypes import Shape
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.operations import Gradient, Mask, Totals
 from poolsmith.core.pool import Spec
@@ -41,6 +42,8 @@ def rearranged(array: Any, have: str, want: str) -> Any:
 def fit(operator: Operator, spec: Spec, inferred: str | None, named: str | None) -> Fit:
     """How to give the operator a file whose layout is `inferred` (an image's), `named`, or open."""
     if inferred is None and named is None:
+        if operator._definition.dialect == "array" and not _own_layout(operator):
+            _require_default_layout(spec.shape)
         layout = _own_layout(operator) or _letters(len(spec.shape), _axes(operator, spec))
         return Fit(operator, layout, layout)
     refusals = []
@@ -57,6 +60,13 @@ def fit(operator: Operator, spec: Spec, inferred: str | None, named: str | None)
 def _own_layout(operator: Operator) -> str | None:
     definition = operator._definition
     return definition.attributes.get("layout") if definition.dialect == "array" else None
+
+
+def _require_default_layout(shape: Shape) -> None:
+    try:
+        pooled_axes(None, shape)
+    except PoolingError as error:
+        raise PoolingError(f"{error}; name the file's axes with --layout") from error
 
 
 def _readings(operator: Operator, spec: Spec, inferred: str | None, named: str | None) -> list[str]:

@@ -1,6 +1,7 @@
 """Files pooled block by block, on local threads or on a Dask cluster. Needs the dask extra."""
 
 import logging
+import math
 import secrets
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -21,11 +22,13 @@ from poolsmith.api.pieces import Box
 from poolsmith.core.dtypes import Array
 from poolsmith.core.errors import PoolingError, import_extra
 from poolsmith.core.pool import Pool
+from poolsmith.core.windows import ceil_div
 from poolsmith.files import blocks
 from poolsmith.files.arrays import Stored, Writer
 from poolsmith.files.layouts import Fit, rearranged, reordered
 
 _CONNECT_SECONDS = 5
+_MOST_BLOCKS = 2**20  # beyond this, Dask's graph of them would itself exhaust memory
 
 _Advance = Callable[..., None]
 
@@ -41,7 +44,13 @@ def pooled(pool: Pool, stored: Stored, fit: Fit) -> list[Any]:
         speeds = reordered(speeds, fit.stored, fit.taken, -1)
         read = partial(_read_arranged, read, fit.stored, fit.taken)
     fastest_first = sorted(range(len(speeds)), key=lambda axis: -speeds[axis])
-    chunks = normalize_chunks(blocks.input_block(pool, chunk, fastest_first), pool.shape)
+    block = blocks.input_block(pool, chunk, fastest_first)
+    if (count := math.prod(map(ceil_div, pool.shape, block))) > _MOST_BLOCKS:
+        raise PoolingError(
+            f"an input of shape {stored.shape} needs {count:,} blocks, and one run takes at most "
+            f"{_MOST_BLOCKS:,}: pool it in parts"
+        )
+    chunks = normalize_chunks(block, pool.shape)
     # A fresh name, since the file may have changed since a cluster last saw it.
     source = lazy.Chunked(chunks, secrets.token_hex(16), read, stored.chunks is None)
     return list(lazy.pooled(pool, source))

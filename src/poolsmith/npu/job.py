@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+from poolsmith.api.pieces import placeless
 from poolsmith.core.dtypes import Shape
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.operations import Mask, Operation, Unmask
@@ -130,14 +131,12 @@ def _blocks(size: int, length: int) -> Sliding:
 
 
 def _plain(windows: Windows) -> Windows:
-    """The same windows, without what tells one tile from its neighbour and changes nothing."""
-    first, last = windows.taps(0), windows.taps(windows.count - 1)
-    low, high = windows.counted
-    counted = max(low, first[0]), min(high, last[-1] + 1)
+    """Placeless windows. A lone one has no stride either, and is a sliding one."""
+    windows, first = placeless(windows), windows.taps(0)
     if windows.count > 1:
-        return replace(windows, counted=counted)
+        return windows
     step = first.step if len(first) > 1 else 1
-    return Sliding(windows.size, 1, counted, len(first), 1, -first.start, step)
+    return Sliding(windows.size, 1, windows.counted, len(first), 1, -first.start, step)
 
 
 def _cells_read(windows: Windows) -> int:
