@@ -36,6 +36,12 @@ def normalised(image: Image.Image) -> torch.Tensor:
     return torch.from_numpy(pixels).float().permute(2, 0, 1).contiguous()
 
 
+def report(part: str, before: torch.nn.Module, after: torch.nn.Module, x: torch.Tensor) -> None:
+    times = race({"before": lambda: before(x), "after": lambda: after(x)}, Effort())
+    listed = ", ".join(f"{seconds * 1000:.2f} ms {name}" for name, seconds in times.items())
+    print(f"{part}, on {torch.get_num_threads()} thread(s): {listed}")
+
+
 @torch.inference_mode()
 def compare(before: torch.nn.Module, after: torch.nn.Module, paths: list[str]) -> bool:
     images = photographs(paths)
@@ -47,9 +53,9 @@ def compare(before: torch.nn.Module, after: torch.nn.Module, paths: list[str]) -
     equal = torch.equal(old.argmax(1), new.argmax(1))
     print(f"predictions equal: {equal}; largest change of a logit: {(old - new).abs().max():.1e}")
 
-    times = race({"before": lambda: before(batch), "after": lambda: after(batch)}, Effort())
-    for name, seconds in times.items():
-        print(f"{name}: {seconds * 1000:.1f} ms on {torch.get_num_threads()} thread(s)")
+    report("whole model", before, after, batch)
+    stems = [model.resnet.embedder for model in (before, after)]
+    report("its max pool", *(stem.pooler for stem in stems), stems[0].embedder(batch))
     return equal
 
 

@@ -161,5 +161,5 @@ def test_odd_input_gets_pytorchs_answer_or_its_exception_type():
             assert found is wanted, (name, rest)
         else:
             loose = {"rtol": 0.01, "atol": 0.01} if x.dtype == torch.float16 else {}
-            assert_close(found, wanted, equal_nan=True, **loose)
+            assert_close(found, wanted, equal_nan=True, msg=f"{name} {rest}", **loose)
     assert 100 < refused < 400

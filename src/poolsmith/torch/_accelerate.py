@@ -48,7 +48,7 @@ def _call_ours(name: str, /, *args: Any, **keywords: Any) -> Any:
 def _accelerated_class(kind: type[Module]) -> type[Module]:
     for builtin, ours in _CLASSES.items():
         if issubclass(kind, builtin) and kind.forward is builtin.forward:
-            return ours if kind is builtin else _subclass(kind, ours)
+            return ours if kind is builtin else _subclass(kind, ours)  # type: ignore[arg-type]
     return kind
 
 
@@ -56,7 +56,7 @@ def _accelerated_class(kind: type[Module]) -> type[Module]:
 def _subclass(kind: type[Module], ours: type[Module]) -> type[Module]:
     """A user's subclass with our `forward`. It has no importable name, so it pickles by recipe."""
 
-    def reduce(module: Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
         return _new_accelerated, (kind,), module.__getstate__()
 
     return type(kind.__name__, (kind,), {"forward": ours.forward, "__reduce_ex__": reduce})

@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 import torch
@@ -20,7 +21,7 @@ from poolsmith.core.pool import Spec
 _DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.name): dtype for dtype in SUPPORTED}
 
 # `Tensor.numpy` would mark a tensor as never to be resized, and has no bfloat16.
-_memory_at = (ctypes.c_char * sys.maxsize).from_address
+_memory_at: Any = (ctypes.c_char * sys.maxsize).from_address
 
 
 def spec_of(shape: Sequence[int], dtype: torch.dtype) -> Spec:

@@ -56,7 +56,7 @@ class _Exporting(Intercepting):
     ) -> Any:
         if func is torch.nn.functional.interpolate and kwargs and kwargs["mode"] == "area":
             with self:
-                return redispatch_function(func, types, args, kwargs)
+                return redispatch_function(func, types, args, kwargs)  # type: ignore[no-untyped-call]
         return super().__torch_function__(func, types, args, kwargs)
 
 

@@ -149,7 +149,7 @@ class _TracedWriter:
         suffixes = {float: "f", str: "s"}
         typed = {f"{key}_{suffixes.get(type(v), 'i')}": v for key, v in attributes.items()}
         made = self._graph.op(op_type, *inputs, outputs=outputs, **typed)
-        return made if outputs > 1 else [made]  # type: ignore[no-any-return]
+        return made if outputs > 1 else [made]
 
     def constant(self, value: Array) -> Any:
         tensor = torch.tensor(value.tolist(), dtype=getattr(torch, value.dtype.name))

@@ -84,5 +84,5 @@ def _is_observed(tensors: Sequence[Tensor]) -> bool:
     return bool(
         keys & _OTHER_KEYS
         or torch._C._is_torch_function_mode_enabled()
-        or torch.autograd._profiler_enabled()
+        or torch._C._autograd._profiler_enabled()
     )

@@ -255,7 +255,7 @@ def _script_as(function: Any, builtin: Any) -> None:
     dispatched = torch._jit_internal.boolean_dispatched
     if builtin in dispatched:
         dispatched[function] = dispatched[builtin]
-    elif operator := torch.jit._builtins._find_builtin(builtin):
+    elif operator := torch.jit._builtins._find_builtin(builtin):  # type: ignore[no-untyped-call]
         torch.jit._builtins._register_builtin(function, operator)
     else:
         function.__prepare_scriptable__ = lambda: builtin
