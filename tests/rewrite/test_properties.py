@@ -1,6 +1,5 @@
 """Seeded pools, lowered for every target, and run against the reference."""
 
-from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
@@ -58,8 +57,6 @@ def test_onnx_runtime_keeps_to_the_grade(name):
     for pool, x in pools_for(name, 2, 15):
         if is_owed_a_rewrite(pool, target):
             graph = rewrite.lower(pool, target)
-            with suppress(ps.PoolingError):
-                graph = rewrite.lower(pool, rewrite.for_format(target, "onnx"))
             results = cases.run_onnx(graph.to_onnx(), x)
             cases.assert_as_graded(graph.grade, results, reference.run(pool, x))
 
@@ -154,3 +151,12 @@ def test_scales_are_kept(text, dtype):
     x = cases.random_input(np.random.default_rng(6), graph.inputs[0])
     for results in ([graph(x)], cases.run_onnx(graph.to_onnx(), x)):
         cases.assert_as_graded(graph.grade, results, [op.reference(x, **scales)])
+
+
+@pytest.mark.parametrize("dtype", ["int16", "uint16", "int32", "float64"])
+@pytest.mark.parametrize("text", ["global_max_pool()", "max_pool(9, 2, 4)"])
+def test_onnx_runtime_runs_a_max_of_wide_types(text, dtype):
+    op = ps.parse(text)
+    graph = op.lower("rk3588", (1, 2, 9, 9), dtype=dtype)
+    x = cases.random_input(np.random.default_rng(7), graph.inputs[0])
+    cases.assert_as_graded(graph.grade, cases.run_onnx(graph.to_onnx(), x), [op.reference(x)])

@@ -48,12 +48,32 @@ SOUND = {
     "lowest pad": (source(SAME_MAX), [padding(1, -128), pooling(MAX, 3)], "same bytes"),
     "subsample": (source("max_pool(2, 3)"), [pooling(MAX, 2), cut(0, None, 3)], "same bytes"),
     "overlapping maxima": (source("max_pool(5, 1)"), [pooling(MAX, 3)] * 2, "same bytes"),
-    "refold": (source("avg_pool(8)"), [Reshape((1, 1, 4, 16)), replace(pooling(MEAN, 1), kernel=(4, 16))], "same bytes"),
-    "float blocks": (source("avg_pool(4)", "float32"), [pooling(MEAN, 2, 2)] * 2, "same up to float rounding"),
-    "integer blocks": (source("avg_pool(4)"), [pooling(MEAN, 2, 2)] * 2, "off by at most 1 integer step"),
-    "three roundings": (source("avg_pool(8)"), [pooling(MEAN, 2, 2)] * 3, "off by at most 2 integer steps"),
-    "other ties": (source("avg_pool(2)"), [pooling(MEAN, 2, 2, rounding=Rounding("up"))], "off by at most 1 integer step"),
-}  # fmt: skip
+    "refold": (
+        source("avg_pool(8)"),
+        [Reshape((1, 1, 4, 16)), replace(pooling(MEAN, 1), kernel=(4, 16))],
+        "same bytes",
+    ),
+    "float blocks": (
+        source("avg_pool(4)", "float32"),
+        [pooling(MEAN, 2, 2)] * 2,
+        "same up to float rounding",
+    ),
+    "integer blocks": (
+        source("avg_pool(4)"),
+        [pooling(MEAN, 2, 2)] * 2,
+        "off by at most 1 integer step",
+    ),
+    "three roundings": (
+        source("avg_pool(8)"),
+        [pooling(MEAN, 2, 2)] * 3,
+        "off by at most 2 integer steps",
+    ),
+    "other ties": (
+        source("avg_pool(2)"),
+        [pooling(MEAN, 2, 2, rounding=Rounding("up"))],
+        "off by at most 1 integer step",
+    ),
+}
 
 BROKEN = {
     "zero pad for a max": (source(SAME_MAX), [padding(1, 0), pooling(MAX, 3)]),
@@ -64,12 +84,18 @@ BROKEN = {
     "slice off by one": (source("max_pool(3, 4)"), [pooling(MAX, 3), cut(1, None, 4)]),
     "trim off by one": (source("avg_pool(7)", "float32"), [cut(1), pooling(MEAN, 7)]),
     "average of averages": (source("avg_pool(5, 1)", "float32"), [pooling(MEAN, 3)] * 2),
-    "average of uneven averages": (source("avg_pool(8)"), [pooling(MEAN, 5, 5, 2), pooling(MEAN, 2)]),
+    "average of uneven averages": (
+        source("avg_pool(8)"),
+        [pooling(MEAN, 5, 5, 2), pooling(MEAN, 2)],
+    ),
     "cascade with gaps": (source("max_pool(8)"), [pooling(MAX, 3, 4), pooling(MAX, 2)]),
     "transpose not undone": (source("max_pool(2)"), [Transpose((0, 1, 3, 2)), pooling(MAX, 2, 2)]),
-    "reshape across windows": (source("max_pool(2)"), [Reshape((1, 1, 4, 16)), pooling(MAX, 2, 2), Reshape((1, 1, 4, 4))]),
+    "reshape across windows": (
+        source("max_pool(2)"),
+        [Reshape((1, 1, 4, 16)), pooling(MAX, 2, 2), Reshape((1, 1, 4, 4))],
+    ),
     "padding counted": (source(SAME_MEAN, "float32"), [pooling(MEAN, 3, 1, 1, divisor="kernel")]),
-}  # fmt: skip
+}
 
 
 @pytest.mark.parametrize("name", SOUND)
@@ -109,10 +135,23 @@ def test_the_error_bound_is_reached():
         (source("avg_pool(2)"), [pooling(MEAN, 2, 2, divisor=1), pooling(MEAN, 1, divisor=4)]),
         (source("avg_pool(3, 1, 2)"), [pooling(MEAN, 3, 1, 1, divisor="kernel"), padding(1, 0)]),
         (source("lp_pool(3, 1)", "float32"), [Power(3), Power(3, root=True)]),
-        (source("max_pool(2)", return_indices=True), [pooling(MAX, 2, 2, numbering=Numbering(column_major=True))]),
+        (
+            source("max_pool(2)", return_indices=True),
+            [pooling(MAX, 2, 2, numbering=Numbering(column_major=True))],
+        ),
     ],
-    ids=["shape", "reduction", "clamp", "NaN", "scale", "saturation", "constant", "sign", "indices"],
-)  # fmt: skip
+    ids=[
+        "shape",
+        "reduction",
+        "clamp",
+        "NaN",
+        "scale",
+        "saturation",
+        "constant",
+        "sign",
+        "indices",
+    ],
+)
 def test_other_faults_are_never_accepted(pool, steps):
     assert not rewrite.prove(pool, chain(pool, *steps)).within(1000)
 

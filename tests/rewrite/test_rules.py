@@ -6,44 +6,87 @@ import pytest
 import poolsmith as ps
 from poolsmith import rewrite
 from poolsmith.core.errors import NoExactAnswerError
+from poolsmith.core.pool import Spec
 from poolsmith.rewrite.rules import NAMES
 from poolsmith.rewrite.search import STEP_COST, step_cost
 from tests.rewrite.cases import assert_as_graded, assert_legal, random_input, tflite_pool
 
 SAME, ROUNDED = "same bytes", "same up to float rounding"
-VALID_ONLY = "count_include_pad=False"
+IMAGE, NHWC = (1, 2, 8, 8), (1, 18, 18, 2)
+VALID_MEAN = "avg_pool(3, 1, 1, count_include_pad=False)"
 EMPTY = "paddle.pool2d(pooling_type='avg', ksize=[1, 1], strides=[2, 2], ceil_mode=True)"
 
 # rule, target, operator, shape, dtype, grade, and the most steps
 CASES = [
     ("batch and channels", "portable", "max_pool(2)", (6, 8), "float32", SAME, 3),
     ("empty windows", "portable", EMPTY, (1, 2, 4, 4), "float32", ROUNDED, 2),
-    ("Lp as an average", "rk3588", "lp_pool(3, 2)", (1, 2, 8, 8), "float32", ROUNDED, 4),
-    ("Lp as an average", "rk3588", "lp_pool(2, 2)", (1, 2, 8, 8), "float16", ROUNDED, 6),
+    ("Lp as an average", "rk3588", "lp_pool(3, 2)", IMAGE, "float32", ROUNDED, 4),
+    ("Lp as an average", "rk3588", "lp_pool(2, 2)", IMAGE, "float16", ROUNDED, 6),
     ("trim", "tosa-8k", "max_pool(2)", (1, 2, 7, 7), "int8", SAME, 2),
-    ("explicit padding", "tosa-8k", "avg_pool(3, 1, 1)", (1, 2, 8, 8), "int8", SAME, 2),
-    ("explicit padding", "ethos-u55", tflite_pool("MAX", 5, 4), (1, 18, 18, 2), "int8", SAME, 2),
-    ("constant map", "rk3588", f"avg_pool(3, 1, 1, {VALID_ONLY})", (1, 2, 8, 8), "float32", ROUNDED, 2),
-    ("constant map", "portable", "avg_pool(2, divisor=3)", (1, 2, 8, 8), "float32", ROUNDED, 2),
+    ("explicit padding", "tosa-8k", "avg_pool(3, 1, 1)", IMAGE, "int8", SAME, 2),
+    ("explicit padding", "ethos-u55", tflite_pool("MAX", 5, 4), NHWC, "int8", SAME, 2),
+    ("constant map", "rk3588", VALID_MEAN, IMAGE, "float32", ROUNDED, 2),
+    ("constant map", "portable", "avg_pool(2, divisor=3)", IMAGE, "float32", ROUNDED, 2),
     ("subsample", "rk3588", "max_pool(3, 9)", (1, 2, 30, 30), "float32", SAME, 2),
-    ("subsample", "ethos-u55", tflite_pool("AVERAGE", 5, 4), (1, 18, 18, 2), "int8", SAME, 2),
-    ("border regions", "ethos-u85", tflite_pool("AVERAGE", 9, 1), (1, 12, 12, 2), "int8", SAME, 171),
-    ("border regions", "ethos-u85", tflite_pool("AVERAGE", (3, 11), 1), (1, 12, 12, 2), "int8", SAME, 53),
-    ("adaptive as slices", "portable", "adaptive_avg_pool((3, 2))", (1, 2, 8, 8), "int8", SAME, 7),
+    ("subsample", "ethos-u55", tflite_pool("AVERAGE", 5, 4), NHWC, "int8", SAME, 2),
+    (
+        "border regions",
+        "ethos-u85",
+        tflite_pool("AVERAGE", 9, 1),
+        (1, 12, 12, 2),
+        "int8",
+        SAME,
+        171,
+    ),
+    (
+        "border regions",
+        "ethos-u85",
+        tflite_pool("AVERAGE", (3, 11), 1),
+        (1, 12, 12, 2),
+        "int8",
+        SAME,
+        53,
+    ),
+    ("adaptive as slices", "portable", "adaptive_avg_pool((3, 2))", IMAGE, "int8", SAME, 7),
+    ("window by window", "rk3588", "max_pool((1, 3), (1, 101))", (1, 64, 64, 110), "int8", SAME, 5),
     ("phases", "timvx", "max_pool(3, 2, dilation=2)", (1, 2, 9, 9), "float32", SAME, 2),
-    ("phases by reshape", "timvx", "max_pool((3, 1), 1, dilation=5)", (1, 2, 20, 4), "int8", SAME, 3),
+    (
+        "phases by reshape",
+        "timvx",
+        "max_pool((3, 1), 1, dilation=5)",
+        (1, 2, 20, 4),
+        "int8",
+        SAME,
+        3,
+    ),
     ("as 2-D", "tosa-8k", "torch.max_pool1d(kernel_size=2)", (1, 2, 8), "float32", SAME, 3),
     ("per-axis split", "rk3588", "max_pool(3, 2, 1)", (1, 2, 7, 7, 7), "float32", SAME, 5),
     ("stacked taps", "rk3588", "avg_pool(2)", (1, 2, 4, 4, 4), "int8", SAME, 8),
     ("refold", "ethos-u55", "global_avg_pool(layout='NHWC')", (1, 300, 2, 1), "int8", SAME, 2),
     ("refold", "tosa-8k", "global_avg_pool()", (1, 1, 1, 9000), "int8", SAME, 2),
     ("windows as planes", "rk3588", "avg_pool(8)", (1, 2, 16, 24), "int8", SAME, 10),
-    ("windows as planes", "rk3588", "avg_pool(11, 3, layout='NHWC')", (2, 17, 14, 2), "int8", SAME, 13),
-    ("transpose", "ethos-u55", "avg_pool((257, 2), 1, layout='NHWC')", (1, 260, 4, 1), "int8", SAME, 3),
+    (
+        "windows as planes",
+        "rk3588",
+        "avg_pool(11, 3, layout='NHWC')",
+        (2, 17, 14, 2),
+        "int8",
+        SAME,
+        13,
+    ),
+    (
+        "transpose",
+        "ethos-u55",
+        "avg_pool((257, 2), 1, layout='NHWC')",
+        (1, 260, 4, 1),
+        "int8",
+        SAME,
+        3,
+    ),
     ("cascade", "rk3588", "max_pool(13, 1, 6)", (1, 2, 19, 19), "float32", SAME, 2),
     ("cascade", "rk3588", "avg_pool(14)", (1, 2, 28, 28), "float32", ROUNDED, 2),
     ("weighted halves", "rk3588", "avg_pool((11, 2), 1)", (1, 2, 20, 6), "float32", ROUNDED, 8),
-]  # fmt: skip
+]
 
 
 @pytest.mark.parametrize(("rule", "target", "text", "shape", "dtype", "grade", "steps"), CASES)
@@ -103,9 +146,10 @@ def test_an_allowed_error_is_not_spent_where_an_exact_rewrite_exists():
     ("target", "text", "shape"),
     [
         ("ethos-u85", "max_pool(300, layout='NHWC')", (1, 600, 600, 8)),
-        ("tosa-8k", "max_pool((1, 8193), 1)", (1, 1, 1, 12000)),
+        ("tosa-8k", "max_pool((1, 8193), 1)", (1, 1, 1, 11000)),
         ("rk3588", "max_pool((38, 45), (38, 2), (4, 22))", (1, 64, 334, 334)),
         ("cv183x", "max_pool(3, 17, 1)", (1, 512, 4000, 4000)),
+        ("rk3588", "adaptive_max_pool(6)", (1, 2, 200, 200)),
         ("portable", "max_pool((1, 3), (1, 2), ceil_mode=True)", (1, 1, 1, 10**9)),
     ],
 )
@@ -153,6 +197,6 @@ def test_a_graph_refuses_inputs_that_it_was_not_lowered_for():
 
 
 def test_a_result_is_never_a_view_of_the_input():
-    builder = rewrite.Builder(*ps.parse("max_pool(1)").lower("portable", (1, 1, 4, 4)).inputs)
     x = np.zeros((1, 1, 4, 4), "float32")
+    builder = rewrite.Builder(Spec(x.shape, x.dtype))
     assert not np.shares_memory(x, builder.graph(builder.add(rewrite.Reshape((16,)), 0))(x))

@@ -22,7 +22,13 @@ def broken(target, text, shape=IMAGE, dtype="int8", written=None, **options):
 # targets, measure, its limit, the pool at a value of it, shape
 NUMBERS = [
     (ETHOS, "kernel_height", 256, lambda n: tflite_pool("MAX", (n, 1), 1, "VALID"), (1, 300, 1, 1)),
-    (ETHOS, "kernel_area", 65536, lambda n: tflite_pool("MAX", (1, n), 1, "VALID"), (1, 1, 65540, 1)),
+    (
+        ETHOS,
+        "kernel_area",
+        65536,
+        lambda n: tflite_pool("MAX", (1, n), 1, "VALID"),
+        (1, 1, 65540, 1),
+    ),
     (ETHOS, "kernel", 8, lambda n: tflite_pool("AVERAGE", (n, 2), 1), (1, 20, 20, 1)),
     (ETHOS[:2], "stride_taken", 3, lambda n: tflite_pool("MAX", 5, n), (1, 20, 20, 1)),
     (["rk3588"], "kernel", 7, lambda n: f"max_pool({n}, 1)", IMAGE),
@@ -35,8 +41,14 @@ NUMBERS = [
     (CV18XX, "pad", 15, lambda n: f"max_pool(20, 1, {n})", IMAGE),
     (["cv183x"], "stride", 15, lambda n: f"max_pool(2, {n})", IMAGE),
     (CV182X, "stride", 31, lambda n: f"max_pool(2, {n})", IMAGE),
-    ([*ETHOS, *CV18XX, "rk3588", "rknpu", "timvx", "tosa-8k"], "dilation", 1, lambda n: f"max_pool(2, 1, dilation={n})", IMAGE),
-]  # fmt: skip
+    (
+        [*ETHOS, *CV18XX, "rk3588", "rknpu", "timvx", "tosa-8k"],
+        "dilation",
+        1,
+        lambda n: f"max_pool(2, 1, dilation={n})",
+        IMAGE,
+    ),
+]
 
 
 @pytest.mark.parametrize(

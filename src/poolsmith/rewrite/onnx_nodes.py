@@ -123,7 +123,9 @@ class _Emitter(Generic[V]):
                 raise PoolingError("ONNX has no such norm: lower it for the target 'portable'")
             name, attributes = "LpPool", {"p": int(reduction.p)}
         sizes = tuple(self._graph.signatures[source][axis] for axis in step.axes)
-        if sizes == step.kernel and not (step.padded or step.numbering) and is_float(dtype):
+        is_global = sizes == step.kernel and not (step.padded or step.numbering)
+        # ONNX Runtime has no global pool of float64.
+        if is_global and is_float(dtype) and dtype != _FLOAT64:
             results = ops.node(f"Global{name}", [x], attributes)
         else:
             results = ops.node(
@@ -183,7 +185,8 @@ def _carrier(graph: Graph, opset: int) -> DType:
         return _FLOAT32 if dtype == BFLOAT16 and opset < 22 else dtype
     sums = [pool for pool in pools if not isinstance(pool.reduction, Max)]
     plain = not sums and all(pool.rounding.keeps_codes for pool in pools)
-    if not pools or (plain and dtype in ("int8", "uint8") and opset >= 12):
+    # ONNX Runtime pads no 16-bit integers.
+    if (not pools and dtype.itemsize > 2) or (plain and dtype in ("int8", "uint8") and opset >= 12):
         return dtype
     if dtype.itemsize == 8:
         raise PoolingError(f"dtype {dtype} cannot be pooled exactly in ONNX")

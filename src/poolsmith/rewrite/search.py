@@ -18,7 +18,7 @@ from poolsmith.rewrite.target import Target, Violation, check
 STEP_COST = 4096
 """What launching a step costs, in cells."""
 MOST_STEPS = 20_000
-THOROUGH = 1000
+THOROUGH = 500
 """Past this many pools, the search takes each further one's first plan, not its cheapest."""
 _DEEPEST = 32
 _MOST_POOLS = 30_000
@@ -136,13 +136,13 @@ class Search:
             return None
         rules = rules_for(pool, trouble, exact=self._exact)
         sketches = [(NAMES[rule], sketch) for rule in rules for sketch in rule(pool, trouble)]
-        best = None
+        best, hurried = None, len(self._best) > THOROUGH
         for name, sketch in sorted(sketches, key=lambda pair: _least_cost(pair[1])):
             budget = best.cost if best and best.roundings <= 1 else math.inf
             plan = self.complete(name, sketch, budget)
             if plan and (not best or (plan.roundings, plan.cost) < (best.roundings, best.cost)):
                 best = plan
-            if best and len(self._best) > THOROUGH:
+            if best and hurried:
                 break
         return best
 

@@ -90,7 +90,7 @@ class Table:
         return Table(self.anchors + other.anchors, kinds, patterns)
 
     def combined(self, axis: int, reads: Reads, *, summing: bool) -> "Table":
-        """Each output along the axis is the weighted sum, or the union, of the positions it reads."""
+        """Each output along the axis is the weighted sum, or the union, of what it reads."""
         lines = self.moved(lambda array: np.moveaxis(array, axis, -1))
         models, model_of = lines._alike(reads)
         starts, lengths, paces = reads.starts[models], reads.lengths[models], reads.paces[models]
@@ -194,6 +194,8 @@ class Product:
 
     def row(self, position: Shape) -> Row:
         rows = [table.row(position) for table in self.tables]
+        if not all(row.cells for row in rows):
+            return Row()
         bounded(math.prod(len(row.cells) for row in rows))
         return functools.reduce(Row.times, rows, Row((self.offset,), (1,), self.weight))
 

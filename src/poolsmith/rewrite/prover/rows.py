@@ -48,11 +48,11 @@ UNIT = Row((0,), (1,))
 def added(rows: Iterable[Row], *, summing: bool) -> Row:
     """The rows' sum; or their union, as for a maximum."""
     full = [row for row in rows if row.cells]
-    if len(full) < 2:
-        return full[0] if full else Row()
-    if not summing:
+    if not summing:  # even for one row: a product of overlapping tables counts a cell twice
         cells = tuple(sorted(set().union(*(row.cells for row in full))))
         return Row(cells, (1,) * len(cells))
+    if len(full) < 2:
+        return full[0] if full else Row()
     denominator = math.lcm(*(row.scale.denominator for row in full))
     total: dict[int, int] = defaultdict(int)
     for row in full:

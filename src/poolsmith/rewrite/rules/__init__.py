@@ -18,6 +18,7 @@ _GENERAL: dict[Rule, str] = {
     sampling.subsample: "subsample",
     borders.border_regions: "border regions",
     borders.adaptive_as_slices: "adaptive as slices",
+    borders.window_by_window: "window by window",
     sampling.phases: "phases",
     sampling.phases_by_reshape: "phases by reshape",
     layouts.as_two_axes: "as 2-D",

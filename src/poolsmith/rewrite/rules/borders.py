@@ -80,16 +80,27 @@ def adaptive_as_slices(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
     yield from _by_regions(pool, [not isinstance(w, Sliding) for w in pool.windows])
 
 
+def window_by_window(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
+    """Slice out and pool each of a few large or distant windows: a lone one has no stride."""
+    if side := trouble.side():
+        for n, w in enumerate(slidings(pool)):
+            if 1 < w.count <= max(w.kernel // side**2, w.stride // side):
+                yield _cut(pool, n, [range(o, o + 1) for o in range(w.count)])
+                return
+
+
 def _by_regions(pool: Pool, uneven: Sequence[bool]) -> Iterator[Graph]:
     """Cut one of the uneven axes into runs: that may be enough to make the others legal."""
-    whole = [range(w.count) for w in pool.windows]
     for n in itertools.compress(itertools.count(), uneven):
         runs = list(itertools.islice(_runs(pool.windows[n]), MOST_PIECES + 1))
         if 1 < len(runs) <= MOST_PIECES:
-            sketch = Sketch(pool)
-            parts = [_region(sketch, pool, [*whole[:n], run, *whole[n + 1 :]]) for run in runs]
-            outputs = zip(*parts, strict=True)
-            yield sketch.graph(*(sketch.concat(same, pool.axes[n]) for same in outputs))
+            yield _cut(pool, n, runs)
+
+
+def _cut(pool: Pool, n: int, runs: Sequence[range]) -> Graph:
+    sketch, whole = Sketch(pool), [range(w.count) for w in pool.windows]
+    parts = [_region(sketch, pool, [*whole[:n], run, *whole[n + 1 :]]) for run in runs]
+    return sketch.graph(*(sketch.concat(same, pool.axes[n]) for same in zip(*parts, strict=True)))
 
 
 def _runs(w: Windows) -> Iterator[range]:

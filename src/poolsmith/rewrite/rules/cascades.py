@@ -10,6 +10,7 @@ from poolsmith.core.pool import Max, Mean, Pool
 from poolsmith.core.windows import Sliding, Windows, sliding
 from poolsmith.rewrite.graph import Graph
 from poolsmith.rewrite.rules.proposal import (
+    SIDES,
     Sketch,
     Trouble,
     divisors_of,
@@ -49,8 +50,10 @@ def cascade(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
         return
     is_max = isinstance(pool.reduction, Max)
     ways = (_blocks, _overlapping_blocks, _halves) if is_max else (_blocks, _spaced_blocks)
+    limited = trouble.about(*SIDES, "kernel_area")
+    past = [w.stride > side or (limited and w.kernel > side) for w in windows]
     for way in ways:
-        stages = [way(w, side) if max(w.kernel, w.stride) > side else None for w in windows]
+        stages = [way(w, side) if over else None for w, over in zip(windows, past, strict=True)]
         if any(stages):
             pairs = zip(windows, stages, strict=True)
             yield _two_pools(pool, [split or (w, unpooled(w.count)) for w, split in pairs])
@@ -113,8 +116,11 @@ def _in_blocks(w: Sliding, block: int, pace: int) -> _Stages | None:
 
 
 def _halves(w: Sliding, side: int) -> _Stages | None:
-    """A maximum at every position, then a maximum of those; they share the padding."""
-    if w.kernel <= max(side, 2) or w.before < 0:
+    """A maximum at every position, then a maximum of those; they share the padding.
+
+    The steps grow with the kernel, so a few huge windows are left to be pooled one by one.
+    """
+    if w.kernel <= max(side, 2) or w.before < 0 or 1 < w.count <= w.kernel // side**2:
         return None
     stages = -(-(w.kernel - 1) // max(side - 1, 1))
     reach = (w.kernel - 1) * (stages // 2) // stages

@@ -30,12 +30,13 @@ def subsample(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
     if not windows or not trouble.about(*STRIDES, "padding"):
         return
     # More windows make every other fault dearer to mend, so those come first.
-    if trouble.about(*SIDES, "kernel_area", "dilation", "rank"):
+    if trouble.about(*SIDES, "kernel_area", "dilation", "rank", "divisor", "pad"):
         return
     strides = [max(d for d in divisors_of(w.stride) if d <= (most or d)) for w in windows]
     if most:
         yield _sliced(pool, [_denser(w, s) for w, s in zip(windows, strides, strict=True)])
-    if isinstance(pool.reduction, Max) or all(w.counted == (0, w.size) for w in windows):
+    counts_cells = all(w.counted == (0, w.size) for w in windows)
+    if trouble.about("padding") and (counts_cells or isinstance(pool.reduction, Max)):
         same = [_within_same(w, s) for w, s in zip(windows, strides, strict=True)]
         if all(same):
             yield _sliced(pool, list(filter(None, same)))
