@@ -22,6 +22,7 @@ from poolsmith.dialects.text import from_text, to_text
 if TYPE_CHECKING:
     from poolsmith.api.translation import Translation
     from poolsmith.dialects.miopen import Workspace
+    from poolsmith.rewrite import Graph
 
 _Runner = Callable[..., tuple[Array, ...]]
 _Describe = Callable[..., Operation]
@@ -149,7 +150,8 @@ class Operator:
         if return_indices and len(operation.outputs) == 1:
             raise PoolingError(f"return_indices=True: {self} has no indices to return")
         graph = rewrite.lower(operation, rewrite.load_target(target), allow_error=allow_error)
-        quant = call.input_quant and call.output_quant and (call.input_quant, call.output_quant)
+        source, result = call.input_quant, call.output_quant
+        quant = (source, result) if source and result else None
         return replace(graph, quant=quant, input_names=self._definition.input_names)
 
     def __repr__(self) -> str:
@@ -222,7 +224,7 @@ class Operator:
             return lazy.call(describe, inputs[0], options, out)
         arrays = inputs if plain else _arrays(names, inputs)
         targets = () if out is None else intake.as_outputs(out, arrays)
-        key = (self._key, len(arrays), options)
+        key: tuple[Any, ...] = (self._key, len(arrays), options)
         for array in (*arrays, *targets):
             key += (array.shape, array.strides, array.dtype)
         try:

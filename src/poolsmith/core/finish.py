@@ -57,7 +57,7 @@ def _real_values(pool: Pool, reduced: Array) -> Array:
     reduction, ratio = pool.reduction, pool.rounding.ratio
     values = reduced.astype(float)
     if isinstance(reduction, Max):
-        return (values - pool.rounding.input_zero) * ratio
+        return np.asarray((values - pool.rounding.input_zero) * ratio)
     if isinstance(reduction, Norm):
         # A total that the working type cannot hold overflows, as it does in the kernels.
         totals = values.astype(working_float(pool.dtype)).astype(float)

@@ -68,8 +68,8 @@ class Windows(ABC):
 
     def halo(self, outputs: range) -> range:
         """The run of input cells that spans the windows of `outputs`."""
-        start = min(max(self.taps(outputs[0])[0], 0), self.size)
-        return range(start, max(min(self.taps(outputs[-1])[-1] + 1, self.size), start))
+        start = min(max(self.taps(outputs[0]).start, 0), self.size)
+        return range(start, max(min(self.taps(outputs[-1]).stop, self.size), start))
 
     def readers(self, cells: range) -> range:
         """The run of outputs whose windows span any of `cells`."""
@@ -146,6 +146,16 @@ class Sliding(Windows):
     def taps(self, output: int) -> range:
         start = output * self.stride - self.before
         return range(start, start + self.span, self.dilation)
+
+    def divisors(self) -> Array:
+        """Only the windows at the two ends need counting."""
+        low, high = self.counted
+        first = min(self._first(lambda taps: taps.start >= low), self.count)
+        last = max(self._first(lambda taps: taps.stop > high), first)
+        counts = np.full(self.count, self.kernel, np.int64)
+        for output in (*range(first), *range(last, self.count)):
+            counts[output] = self.divisor(output)
+        return counts
 
     def _moved(self, first_output: int, first_cell: int) -> Self:
         return replace(self, before=self.before - first_output * self.stride + first_cell)

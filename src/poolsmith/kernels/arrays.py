@@ -98,4 +98,5 @@ def allocator(layout: Layout) -> Callable[[], Array]:
     if layout.nbytes >= _WORTH_ALIGNING and not layout.dtype.hasobject:
         return partial(_aligned, layout, layout.nbytes)
     strides = layout.strides if layout.nbytes else None
-    return partial(np.ndarray, layout.shape, layout.dtype, None, 0, strides)
+    new: Callable[..., Array] = np.ndarray
+    return partial(new, layout.shape, layout.dtype, None, 0, strides)

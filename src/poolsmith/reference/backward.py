@@ -15,7 +15,7 @@ def unpool(operation: Unpool, values: Array, indices: Array) -> Array:
     if indices.size and (error := operation.out_of_range(int(indices.min()), int(indices.max()))):
         raise error
     shape = operation.output_shape
-    coordinates = list(np.indices(values.shape))
+    coordinates: list[Array] = list(np.indices(values.shape))
     rest = indices.astype(np.int64)
     for axis in reversed(operation.numbering.order(values.ndim, operation.axes)):
         rest, place = np.divmod(rest, operation.numbered_shape[axis])

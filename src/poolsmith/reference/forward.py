@@ -36,7 +36,7 @@ def totals(description: Pool, x: Array) -> Array:
         for _, output, cells in each_window(axis, windows):
             sums[output] = terms[cells].sum(axis, keepdims=True)
         terms = sums
-    return terms
+    return np.asarray(terms)
 
 
 def fractional(operation: Fractional, x: Array) -> tuple[Array, ...]:
@@ -75,7 +75,7 @@ def _winner(cells: Array, axis: int) -> Array:
     if not nan.any():
         return np.asarray(first)
     last_nan = cells.shape[axis] - 1 - np.flip(nan, axis).argmax(axis, keepdims=True)
-    return np.where(nan.any(axis, keepdims=True), last_nan, first)
+    return np.asarray(np.where(nan.any(axis, keepdims=True), last_nan, first))
 
 
 def _maxima(description: Pool, x: Array) -> tuple[Array, Array]:

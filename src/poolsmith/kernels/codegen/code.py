@@ -82,7 +82,7 @@ class Code:
         return counted.close(body(counted.index, counted.state))
 
     def cover(self, start: Int, length: Int, lanes: int, unroll: int = 1) -> Iterator[Int]:
-        """Starts of vectors that cover a run of at least `lanes`; the last overlaps, not overruns."""
+        """Starts of vectors that cover a run of at least `lanes`. The last may overlap."""
         whole = lanes == 1 or (isinstance(length, int) and length % lanes == 0)
         last = length - lanes
         for offset in self.loop(0, length, lanes, unroll):

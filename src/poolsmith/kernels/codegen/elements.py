@@ -1,6 +1,6 @@
 """Reading and writing an array's elements, whatever their type, byte order and spacing."""
 
-from typing import NamedTuple, TypeGuard
+from typing import NamedTuple
 
 from poolsmith.core.dtypes import BFLOAT16, DType, element_type, is_float
 from poolsmith.kernels.codegen import numerics, ragged
@@ -30,7 +30,7 @@ class Element(NamedTuple):
     ) -> Value:
         """`step` is the bytes between lanes that are not dense; dense ones may end at `count`."""
         stored = self._stored_kind()
-        if _ends_early(lanes, count):
+        if count is not None and _ends_early(lanes, count):
             raw = ragged.load_first(code, address, stored, lanes, count)
         elif self.dense:
             raw = code.load(address, stored, lanes)
@@ -56,7 +56,7 @@ class Element(NamedTuple):
             raw = numerics.to_float16(value, code.machine)
         if not self.dtype.isnative:
             raw = raw.intrinsic("bswap")
-        if _ends_early(raw.lanes, count):
+        if count is not None and _ends_early(raw.lanes, count):
             ragged.store_first(code, address, raw, count)
         elif self.dense:
             code.store(address, raw)
@@ -72,5 +72,5 @@ class Element(NamedTuple):
         return self.kind if as_is else Kind("u", 8 * self.size)
 
 
-def _ends_early(lanes: int, count: "Int | None") -> TypeGuard[Int]:
-    return count is not None and lanes > 1 and not known(count, lanes)
+def _ends_early(lanes: int, count: Int) -> bool:
+    return lanes > 1 and not known(count, lanes)

@@ -45,9 +45,16 @@ def store_first(code: Code, address: Int, value: Value, count: Int) -> None:
         nodes = [value.node, code.pointer(address), llvm_type(I32)(1), mask.node]
         call(code.builder, f"llvm.masked.store.{value.suffix}.p0", ir.VoidType(), nodes)
     else:
-        room = code.stack(-(-value.lanes * kind.size // 8))
-        code.store(room, value)
-        _copy(code, room, address, kind, count)
+        whole = count >= value.lanes
+        code.branch(
+            whole, lambda: code.store(address, value), lambda: _spill(code, address, value, count)
+        )
+
+
+def _spill(code: Code, address: Int, value: Value, count: Int) -> None:
+    room = code.stack(-(-value.lanes * value.kind.size // 8))
+    code.store(room, value)
+    _copy(code, room, address, value.kind, count)
 
 
 def _piece(count: int) -> int:

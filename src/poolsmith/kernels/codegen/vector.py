@@ -4,9 +4,10 @@ Plain Python integers mix freely with values and fold as code is built. A kernel
 `Int` is therefore generic when its sizes are values, and specialised when they are numbers.
 """
 
+import math
 import struct
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import ir
@@ -53,12 +54,19 @@ def _literal(kind: Kind, number: float) -> float:
     return float(struct.unpack("f", struct.pack("f", number))[0] if kind.bits == 32 else number)
 
 
+@lru_cache(4096)
+def _scalar(kind: Kind, number: float, _sign: float) -> ir.Constant:
+    """llvmlite is slow to make and print a constant, so vectors share their elements."""
+    return ir.Constant(llvm_type(kind), _literal(kind, number))
+
+
 def constant(builder: ir.IRBuilder, kind: Kind, numbers: Sequence[float]) -> "Value":
-    literals = [_literal(kind, number) for number in numbers]
-    lanes = len(literals)
-    literals += literals[-1:] * (_held(lanes) - lanes)
-    node = ir.Constant(llvm_type(kind, lanes), literals if lanes > 1 else literals[0])
-    return Value(builder, node, kind, lanes)
+    made = {n: _scalar(kind, n, math.copysign(1, n)) for n in set(numbers)}
+    elements, lanes = [made[number] for number in numbers], len(numbers)
+    if lanes == 1:
+        return Value(builder, elements[0], kind)
+    elements += elements[-1:] * (_held(lanes) - lanes)
+    return Value(builder, ir.Constant(llvm_type(kind, lanes), elements), kind, lanes)
 
 
 class Value:
@@ -239,9 +247,16 @@ def shuffle(
     builder: ir.IRBuilder, first: ir.Value, second: ir.Value, lanes: Sequence[int], length: int
 ) -> ir.Value:
     """The given lanes of two vectors; the last is repeated up to `length`."""
-    spare = [lanes[-1]] * (length - len(lanes))
-    mask = ir.Constant(ir.VectorType(llvm_type(I32), length), [*lanes, *spare])
-    return builder.shuffle_vector(first, second, mask)
+    return builder.shuffle_vector(
+        first, second, _mask((*lanes, *[lanes[-1]] * (length - len(lanes))))
+    )
+
+
+@lru_cache(256)
+def _mask(lanes: tuple[int, ...]) -> ir.Constant:
+    return ir.Constant(
+        ir.VectorType(llvm_type(I32), len(lanes)), [_scalar(I32, n, 1) for n in lanes]
+    )
 
 
 def known(value: Operand, number: float) -> bool:

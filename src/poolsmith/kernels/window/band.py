@@ -96,8 +96,8 @@ class Band:
             cell, leads = tap * form.dilation, tap >= form.kernel - form.stride
             low = (axis.start(0) + cell >= 0) is True or start + cell >= 0
             last = axis.start(axis.extent.count - (rows if exact else 1)) + cell
-            high = (last < size) is True and (exact or tap < form.kernel)
-            high = high or start + cell < stop
+            always = (last < size) is True and (exact or tap < form.kernel)
+            high = always or start + cell < stop
             position = select(low, select(high, start + cell, stop - 1), 0)
             # The nearest cell is in the window anyway, and a maximum may see a cell twice.
             if self._reducer.is_max and form.dilation == 1:

@@ -63,7 +63,7 @@ class Network:
         """A level's position x ends at the input's position x, so no level looks ahead."""
         cell = (first + taps - 1) * self._form.dilation - self._before
         shift, phase = divmod(cell, self._form.stride)
-        terms = (Term(0, phase, self._form.stride),)
+        terms: tuple[Term, ...] = (Term(0, phase, self._form.stride),)
         if taps > 1:
             halves = self._halves(first, taps)
             terms = tuple(t._replace(offset=t.offset - shift, tap=t.tap - first) for t in halves)

@@ -5,10 +5,9 @@ import struct
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import ml_dtypes
 import numpy as np
 
-from poolsmith.core.dtypes import Array, finite_range, is_float, working_float
+from poolsmith.core.dtypes import BFLOAT16, Array, finite_range, is_float, working_float
 from poolsmith.core.pool import Max, Norm, Pool
 from poolsmith.kernels.arrays import Layout
 from poolsmith.kernels.codegen.elements import Element
@@ -30,6 +29,7 @@ from poolsmith.kernels.window.tiling import SLACK, Tiler
 from poolsmith.kernels.window.widths import fitted
 
 MOST_SCRATCH = 2 << 20
+_NAN_CODES = {np.dtype(np.float16): 2**10 - 1, BFLOAT16: 2**7 - 1}
 _PREFETCH_BYTES = 4096
 _CACHED_INPUT = 1 << 20  # a smaller input gains nothing from prefetching
 
@@ -113,7 +113,9 @@ def _forms(pool: Pool, dims: Sequence[Dim]) -> tuple[tuple[Form, ...], int]:
         dim, divides, bits = dims[number], False, 0
         fixed = strategy.fixed_windows(dim)
         if pool.divisor is None and not isinstance(pool.reduction, Max):
-            shared = dim.windows and dim.windows.constant_divisor()
+            # Adaptive windows share a divisor only at some sizes, which must not cost a compile.
+            steady = fixed is not None or dim.count == 1
+            shared = dim.windows.constant_divisor() if dim.windows and steady else None
             divides = shared is None or divisor * shared >= 2**62
             divisor *= 1 if divides else shared or 1
         if pool.numbering:
@@ -128,9 +130,9 @@ def _forms(pool: Pool, dims: Sequence[Dim]) -> tuple[tuple[Form, ...], int]:
 def _arithmetic(pool: Pool, dims: Sequence[Dim], forms: Sequence[Form], totals: bool) -> Arithmetic:
     reduction, rounding, kind = pool.reduction, pool.rounding, Element(pool.dtype).kind
     rescales = (rounding.input_zero, rounding.ratio, rounding.output_zero) != (0, 1, 0)
-    if reduction == Max("propagate") and kind == F32 and pool.dtype.itemsize == 2:
-        if pool.numbering is None and pool.limits is None:
-            return Arithmetic(reduction, I16, nans=2 ** ml_dtypes.finfo(pool.dtype).nmant - 1)
+    plain_max = reduction == Max("propagate") and pool.numbering is None and pool.limits is None
+    if plain_max and pool.dtype in _NAN_CODES:
+        return Arithmetic(reduction, I16, nans=_NAN_CODES[pool.dtype])
     key = index = None
     quotient: Kind | None
     if isinstance(reduction, Max):

@@ -72,7 +72,7 @@ class Arithmetic(NamedTuple):
     """The type in which a total becomes a result; None stores it as it is."""
     key: Kind | None = None
     """For an argmax: the type of the key that orders a window's taps."""
-    index: Kind | None = None
+    index_kind: Kind | None = None
     counts_taps: bool = False
     """Whether an index counts a window's taps, not the array's cells."""
     careful: bool = True
@@ -99,7 +99,7 @@ class Extent(NamedTuple, Generic[N]):
     """One dimension's sizes. Window o is `(o * pace + start) // scale` up to the same with stop."""
 
     size: N
-    count: N
+    count: N  # type: ignore[assignment]
     pace: N
     start: N
     stop: N

@@ -67,7 +67,7 @@ class Tile:
         self.frame, self.recipe, self.reducer, self.axes = frame, recipe, reducer, axes
         self.code, self.pixel, self.row = frame.code, recipe.pixel, axes[-1]
         self.sizes: Sizes[Int] = frame.sizes
-        self.index_kind = recipe.arithmetic.index or I64
+        self.index_kind = recipe.arithmetic.index_kind or I64
 
     def array_row(self, number: int, at: Sequence[Int]) -> tuple[Int, Int]:
         """The address of a row of one of the arrays, and the bytes between its elements."""
@@ -171,7 +171,7 @@ class Output:
         tile, reducer = self._tile, self._tile.reducer
         rows = [tile.array_row(number, at) for number in range(1, len(tile.recipe.elements))]
         divisor_at = self._row_divisors(at)
-        first_index = self._row_index(at) if self._arithmetic.index else 0
+        first_index = self._row_index(at) if self._arithmetic.index_kind else 0
 
         def write(
             position: Int,
@@ -181,7 +181,7 @@ class Output:
         ) -> None:
             divisor = divisor_at(columns, partial[0].lanes)
             values = [reducer.finish(partial[0], divisor, tile.recipe.elements[1].kind)]
-            if self._arithmetic.index:
+            if self._arithmetic.index_kind:
                 values.append(self._index(first_index, position, partial[1], columns))
             elif len(rows) > 1:  # a 128-bit total, as two words
                 values.append(values[0].cast(I128) >> 64)

@@ -87,7 +87,7 @@ class _Windows:
             self._merged([self._read(rung, cell + tap * form.dilation) for rung, tap in self._taps])
             for cell in starts
         ]
-        kept = []
+        kept: list[int] = []
         for cell in range(0, span, form.stride):
             chunk = cell // pixels
             first = (chunk * pixels + cell - starts[chunk]) * pixel

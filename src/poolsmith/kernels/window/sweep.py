@@ -6,16 +6,18 @@ along any other dimension it holds a piece of the row at one position.
 """
 
 from functools import partial
+from typing import NamedTuple
 
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.ragged import first_lanes
-from poolsmith.kernels.codegen.vector import Int, clamp, every, join, known, smaller
+from poolsmith.kernels.codegen.vector import Int, clamp, every, join, select, smaller
 from poolsmith.kernels.window.across import Pass
 from poolsmith.kernels.window.band import Band
 from poolsmith.kernels.window.network import Term, network
 from poolsmith.kernels.window.rows import regular_columns
 
 _MOST_LOADS = 48  # written out for one row
+_MOST_GENERIC_LOADS = 8
 _LONGEST_TAIL = 9
 
 
@@ -33,7 +35,19 @@ def sweep(step: Pass) -> None:
             _Sweep(step, band, position, step.stage.pixels).emit()
 
 
+class _Moment(NamedTuple):
+    """One step of a sweep."""
+
+    number: Int
+    guarded: bool
+    """Whether its loads and stores may lie beyond either end."""
+    held: dict[tuple[int, int], State]
+    """The vectors known so far, by level and by number from this step's own."""
+
+
 class _Sweep:
+    """One band of rows, from one end of the tile to the other."""
+
     def __init__(self, step: Pass, band: Band, column: "Int | None", lanes: int) -> None:
         """`column` is where the vectors lie in the row, unless the sweep runs along the row."""
         self._step, self._band, self._column, self._lanes = step, band, column, lanes
@@ -43,104 +57,112 @@ class _Sweep:
         self._pixels = step.stage.pixels if column is None else 1
         self._network = network(self._axis.form, step.stage.before, self._reducer.is_max)
         self._carried = self._network.carried(self._pixels)
-        self._reach = self._network.reach()
         self._rows = band.outputs()
         self._writers = [step.sink.writer(row) for row in self._rows] if column is None else []
 
     def emit(self) -> None:
         code, axis, pixels = self._code, self._axis, self._pixels
         (first, length), stride = axis.outputs, axis.form.stride
-        ahead = self._network.reach(pixels)[0][1] + 1
-        loadable = (axis.cells.start + axis.cells.length - first * stride) // pixels
-        whole = clamp((loadable - ahead) // stride + 1, 0, length // pixels)
+        oldest, newest = self._network.reach(pixels)[0]
+        steps, guarded = (length + (pixels - 1)) // pixels, partial(self._step_on, True)
         loads = self._band.loads * stride
-        state = _Turn(self, 0, {}, True).hand_over(0)
-        state = code.fold(0, whole, state, partial(self._turn, False), unroll=_MOST_LOADS // loads)
-        steps = (length + (pixels - 1)) // pixels
-        code.fold(whole, steps, state, partial(self._turn, True), unroll=_LONGEST_TAIL)
+        if not isinstance(axis.extent.size, int) and (pixels == 1 or loads > _MOST_GENERIC_LOADS):
+            # A first call must compile fast: one loop, whose first steps only fill the registers.
+            lead = (newest - select(first > 0, oldest, 0)) // stride
+            code.fold(-lead, steps, self._blank() * len(self._carried), guarded)
+            return
+        loadable = (axis.cells.start + axis.cells.length - first * stride) // pixels
+        whole = clamp((loadable - newest - 1) // stride + 1, 0, length // pixels)
+        state = self._handed_over(_Moment(0, True, {}), 0)
+        unroll = _MOST_LOADS // loads
+        state = code.fold(0, whole, state, partial(self._step_on, False), unroll=unroll)
+        code.fold(whole, steps, state, guarded, unroll=_LONGEST_TAIL)
 
-    def _turn(self, ragged: bool, index: Int, state: State) -> State:
+    def _step_on(self, guarded: bool, index: Int, state: State) -> State:
         fields = len(state) // max(len(self._carried), 1)
         held = {v: state[n * fields : (n + 1) * fields] for n, v in enumerate(self._carried)}
-        turn = _Turn(self, index, held, ragged)
-        self._write(index, turn.vector(len(self._network.levels) - 1, 0), ragged)
-        return turn.hand_over(1)
+        moment = _Moment(index, guarded, held)
+        results = self._vector(moment, len(self._network.levels) - 1, 0)
+        self._code.branch(not guarded or index >= 0, lambda: self._write(moment, results))
+        return self._handed_over(moment, 1)
 
-    def _write(self, index: Int, results: State, ragged: bool) -> None:
-        tile, pixels, (first, length) = self._step.tile, self._pixels, self._axis.outputs
-        output, fields = first + index * pixels, len(self._reducer.kinds)
-        for number, row in reversed(list(enumerate(self._rows))):
-            result = results[number * fields : (number + 1) * fields]
-            if self._column is not None:
-                at = [*row[: self._number], output, *row[self._number + 1 :]]
-                self._step.sink.writer(at)(self._column, result)
-                continue
-            count = smaller(length - index * pixels, pixels) * tile.pixel if ragged else None
-            columns = regular_columns(tile, output, pixels)
-            self._writers[number](output * tile.pixel, result, columns, count)
+    def _handed_over(self, moment: _Moment, steps: int) -> State:
+        """What the step that comes `steps` later starts from."""
+        wanted = [(level, v + steps * self._network.rate(level)) for level, v in self._carried]
+        return tuple(field for vector in wanted for field in self._vector(moment, *vector))
 
-    def load(self, vector: Int, ragged: bool, behind: bool) -> State:
-        """A vector of the input, counted from the tile's first output."""
-        tile, axis, pixels = self._step.tile, self._axis, self._pixels
-        cell = axis.outputs.start * axis.form.stride + vector * pixels
-        left = axis.cells.start + axis.cells.length - cell
+    def _vector(self, moment: _Moment, level: int, number: int) -> State:
+        if (level, number) not in moment.held:
+            place = moment.number * self._network.rate(level) + number
+            if self._is_unused(level, place):
+                vector = self._blank()
+            elif level == 0:
+                vector = self._load(place, moment.guarded)
+            else:
+                terms = self._network.levels[level]
+                vector = self._reducer.merge_all([self._term(moment, t, number) for t in terms])
+            moment.held[level, number] = vector
+        return moment.held[level, number]
 
-        def read() -> State:
-            if self._column is not None:
-                return self._band.read({self._number: cell}, self._column, self._lanes)
-            count = smaller(left, pixels) * tile.pixel
-            if not ragged or pixels == 1 or known(count, self._lanes):
-                return self._band.read({}, cell * tile.pixel, self._lanes)
-            cells = self._band.read({}, cell * tile.pixel, self._lanes, count)
-            return self._reducer.where(first_lanes(self._code, count, self._lanes), cells)
+    def _is_unused(self, level: int, place: Int) -> bool:
+        if not isinstance(place, int):
+            return False
+        first, last = self._network.reach()[level]
+        last_output = self._axis.outputs.length - 1
+        beyond = place * self._pixels > last_output * self._network.rate(level) + last
+        return beyond is True or (place + 1) * self._pixels <= first
 
-        inside = not ragged or every(left > 0, not behind or cell + pixels > axis.cells.start)
-        return self._code.branch(inside, read, self.blank)
-
-    def blank(self) -> State:
-        return self._reducer.identity(self._lanes) * len(self._rows)
-
-
-class _Turn:
-    """The vectors of the network that one step knows, computed as they are asked for."""
-
-    def __init__(
-        self, sweep: _Sweep, index: Int, held: dict[tuple[int, int], State], ragged: bool
-    ) -> None:
-        self._sweep, self._index, self._held, self._ragged = sweep, index, held, ragged
-
-    def hand_over(self, steps: int) -> State:
-        sweep = self._sweep
-        wanted = [(level, v + steps * sweep._network.rate(level)) for level, v in sweep._carried]
-        return tuple(field for level, vector in wanted for field in self.vector(level, vector))
-
-    def vector(self, level: int, number: int) -> State:
-        if (level, number) not in self._held:
-            self._held[level, number] = self._computed(level, number)
-        return self._held[level, number]
-
-    def _computed(self, level: int, number: int) -> State:
-        sweep = self._sweep
-        rate, pixels, (first, last) = sweep._network.rate(level), sweep._pixels, sweep._reach[level]
-        absolute, length = self._index * rate + number, sweep._axis.outputs.length
-        if isinstance(absolute, int):
-            beyond = isinstance(length, int) and absolute * pixels > (length - 1) * rate + last
-            if beyond or (absolute + 1) * pixels <= first:
-                return sweep.blank()
-        if level == 0:
-            return sweep.load(absolute, self._ragged, number < 0)
-        terms = sweep._network.levels[level]
-        return sweep._reducer.merge_all([self._shifted(term, number) for term in terms])
-
-    def _shifted(self, term: Term, number: int) -> State:
-        sweep, pixels = self._sweep, self._sweep._pixels
+    def _term(self, moment: _Moment, term: Term, number: int) -> State:
+        pixels, width = self._pixels, self._lanes // self._pixels
         places = [(number * pixels + lane) * term.step + term.offset for lane in range(pixels)]
         first, last = places[0] // pixels, places[-1] // pixels
-        vectors = [self.vector(term.level, vector) for vector in range(first, last + 1)]
-        width = sweep._lanes // pixels
+        vectors = [self._vector(moment, term.level, n) for n in range(first, last + 1)]
         lanes = [(p - first * pixels) * width + part for p in places for part in range(width)]
         picked = tuple(
             fields[0].pick(lanes, fields[1]) if len(fields) == 2 else join(fields).pick(lanes)
             for fields in zip(*vectors, strict=True)
         )
-        return sweep._reducer.at_tap(picked, term.tap, sweep._axis.form.key_shift)
+        return self._reducer.at_tap(picked, term.tap, self._axis.form.key_shift)
+
+    def _load(self, place: Int, guarded: bool) -> State:
+        """A vector of the input, counted from the tile's first output."""
+        code, axis, pixels, pixel = self._code, self._axis, self._pixels, self._step.tile.pixel
+        cell = axis.outputs.start * axis.form.stride + place * pixels
+        left = axis.cells.start + axis.cells.length - cell
+
+        def whole() -> State:
+            if self._column is None:
+                return self._band.read({}, cell * pixel, self._lanes)
+            return self._band.read({self._number: cell}, self._column, self._lanes)
+
+        def cut_short() -> State:
+            count = smaller(left, pixels) * pixel
+            cells = self._band.read({}, cell * pixel, self._lanes, count)
+            return self._reducer.where(first_lanes(code, count, self._lanes), cells)
+
+        if not guarded:
+            return whole()
+        # Where lanes can be masked, that serves a whole vector too, in less code.
+        masks = code.machine.masks_loads(8 * self._step.tile.recipe.elements[0].size)
+        is_whole = pixels == 1 or ((isinstance(left, int) or not masks) and left >= pixels)
+        return code.branch(
+            every(left > 0, cell + pixels > axis.cells.start),
+            lambda: code.branch(is_whole, whole, cut_short),
+            self._blank,
+        )
+
+    def _write(self, moment: _Moment, results: State) -> None:
+        tile, pixels, (first, length) = self._step.tile, self._pixels, self._axis.outputs
+        output, fields = first + moment.number * pixels, len(self._reducer.kinds)
+        count = smaller(first + length - output, pixels) * tile.pixel if moment.guarded else None
+        for number, row in reversed(list(enumerate(self._rows))):
+            result = results[number * fields : (number + 1) * fields]
+            if self._column is None:
+                columns = regular_columns(tile, output, pixels)
+                self._writers[number](output * tile.pixel, result, columns, count)
+            else:
+                at = [*row[: self._number], output, *row[self._number + 1 :]]
+                self._step.sink.writer(at)(self._column, result)
+
+    def _blank(self) -> State:
+        return self._reducer.identity(self._lanes) * len(self._rows)

@@ -85,17 +85,19 @@ class Tiler:
             return block * ceil_div(smallest, 2 * block)
         if stage.method == "sweep" and number in stage.dims[-2:-1]:
             return ceil_div(smallest, stage.band) * stage.band
-        if stage.method == "sweep" and number in stage.dims[-1:]:
-            # A sweep reaches back beyond its tile, which must not cross the start of the row.
-            smallest = max(smallest, 16 * overlap, 2 * (extent.stop - extent.start))
-            if len(self._stages) == 1 and number < len(self._tiles) - 1:
-                smallest = max(smallest, TILE_CELLS // self._tiles[-1])
+        if stage.method == "sweep" and number == stage.dims[-1] == len(self._tiles) - 1:
+            # It reaches back beyond its tile, which must not take it across the start of the row.
+            smallest = max(16 * overlap, 2 * (extent.stop - extent.start))
+        elif stage.method == "sweep" and number == stage.dims[-1] and len(self._stages) == 1:
+            smallest = max(16 * overlap, TILE_CELLS // self._tiles[-1], 1)
         if number < len(self._tiles) - 1:
             return smallest
         if stage.method == "fold":
             return max(smallest, SHORTEST_ROW * extent.scale // extent.pace)
-        widest = max(stage.pixels for stage in self._stages) * WIDEST
-        return ceil_div(max(smallest, SHORTEST_ROW // self._pixel, 2 * widest), widest) * widest
+        widest = max(s.pixels * (1 if s.method == "sweep" else WIDEST) for s in self._stages)
+        # Channels multiply the partial results of every pooled dimension, so they are cut finer.
+        share = 4 if len(self._stages) > 1 and not form.pooled else self._pixel
+        return ceil_div(max(smallest, SHORTEST_ROW // share, 2 * widest), widest) * widest
 
     def _buffer_shapes(self) -> list[list[int]]:
         shapes, reduced = [], set[int]()

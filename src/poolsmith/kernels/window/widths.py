@@ -22,13 +22,15 @@ def fitted(
     """The stages with vectors no longer than their shortest run, unless lanes can be masked."""
     tile = tiling.tiles[-1]
     outputs, cells = _shortest_runs(row, tile)
+    # A shift reads the padding that lies beside each row of partial results.
+    may_mask = tile >= row.count and stages[-1].method != "shift"
     result = []
     for stage in stages:
         along_row = len(tiling.tiles) - 1 in stage.dims
         limit = outputs if along_row else cells * traits.pixel
         reads, writes = stage is stages[0], stage is stages[-1]
         dense = all(e.dense for e in (*elements[: int(reads)], *(elements[1:] if writes else ())))
-        masks = dense and tile >= row.count and _has_masks(machine, elements[0], reads, writes)
+        masks = dense and may_mask and _has_masks(machine, elements[0], reads, writes)
         if stage.method == "fold":
             limit = stage.pixels
         if not dense:
