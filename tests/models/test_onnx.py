@@ -281,6 +281,12 @@ def test_a_limit_that_only_some_sizes_break_is_reported_with_such_a_size(tmp_pat
     assert check(path, "tosa-8k", shape=(1, 2, 8, 8))["ok"]
 
 
+@pytest.mark.parametrize("plane", ["2,96", "H,W"])
+def test_a_global_pool_has_no_stride_to_break_a_limit(plane, tmp_path):
+    text = f"g (float[1,2,{plane}] x) => (float[1,2,1,1] y) {{ y = GlobalAveragePool(x) }}"
+    assert statuses(check(save(tmp_path, text), "cv183x")) == ["legal"]
+
+
 def test_indices_survive_a_rewrite(tmp_path, out):
     path = save(
         tmp_path,

@@ -104,6 +104,7 @@ def _site(found: Found, node: ir.Node, opset: int) -> Site:
         return_indices=any(y.uses() or y.is_graph_output() for y in node.outputs[1:]),
         written=_written(attributes),
         unpools=node.op_type == "MaxUnpool",
+        is_global=node.op_type.startswith("Global"),
     )
     if node.domain:
         return replace(site, unreadable=f"it is an operator of {node.domain}, not of standard ONNX")

@@ -71,8 +71,10 @@ class PaddleFile:
             attributes["pooling_type"] = "max"
         if attributes["ksize"] is None:
             return replace(site, unreadable="its window is computed as the model runs")
+        to_one_cell = attributes.get("adaptive") and set(attributes["ksize"]) == {1}
         return replace(
             site,
+            is_global=bool(attributes.get("global_pooling") or to_one_cell),
             operator=parts["name"],
             attributes=attributes,
             return_indices=any(self._readers(name) for name in op.outputs[1:]),

@@ -86,10 +86,11 @@ def _explicit(given: Mapping[str, Any]) -> dict[str, Any] | None:
     return _attributes(is_max, given["ksize"], stride, pads, bool(given.get("ceil_mode")))
 
 
-def _implied(given: Mapping[str, Any]) -> dict[str, Any] | None:
+def _implied(site: Site) -> dict[str, Any] | None:
     """A global or SAME pool, left for the NPU to size. Where it can, the driver states numbers."""
+    given = site.attributes
     is_max, pads = given["pooling_type"] == "max", [(0, 0)] * 2
-    if given.get("global_pooling") or (given.get("adaptive") and max(given["ksize"]) == 1):
+    if site.is_global:
         return _attributes(is_max, (1, 1), (1, 1), pads) | {"global_pooling": True}
     if given.get("adaptive") or given.get("ceil_mode"):
         return None
@@ -131,7 +132,7 @@ class _Writer:
         if judge.verdict(free).status != "legal":
             return None
         fixed = None not in (site.shape or ())[slice(1, 3) if self._channels_last else slice(2, 4)]
-        attributes = _explicit(site.attributes) or (None if fixed else _implied(site.attributes))
+        attributes = _explicit(site.attributes) or (None if fixed else _implied(site))
         if attributes is None:
             return None
         for shape in (*stand_ins(site), *stand_ins(free)):

@@ -12,6 +12,7 @@ from poolsmith.core.dtypes import Shape
 from poolsmith.core.errors import PoolingError, unknown
 from poolsmith.core.pool import Numbering, Pool
 from poolsmith.core.quant import Quant
+from poolsmith.core.windows import sliding
 from poolsmith.dialects.definition import Call, Definition
 from poolsmith.dialects.registry import define
 from poolsmith.rewrite import Written
@@ -41,6 +42,8 @@ class Site:
     """Why its meaning cannot be stated, if so."""
     written: Written = Written()  # noqa: RUF009 - frozen
     unpools: bool = False
+    is_global: bool = False
+    """The file states no window: it is the whole plane."""
 
     @property
     def definition(self) -> Definition:
@@ -57,6 +60,9 @@ class Site:
         )
         pool = self.definition.describe(call)
         assert isinstance(pool, Pool)
+        if self.is_global:
+            # Such a node has no stride for a limit to object to.
+            pool = replace(pool, windows=tuple(sliding(w.size, w.size, 1) for w in pool.windows))
         if self.return_indices and pool.numbering is None:
             return replace(pool, numbering=Numbering())
         return pool
