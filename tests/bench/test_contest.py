@@ -119,11 +119,13 @@ def test_speedups_and_means():
         result("segnet-argmax", 0.5, 9, 9),
     ]
     row = row_of(results[0])
-    assert [row[f"speedup{k}"] for k in ("", "_unblocked", "_same_layout")] == [2, 3, 5]
-    assert (row["OpenVINO"], row["over_floor"], row["floor_speedup"]) == (2, 2, 4)
+    assert [row[f"speedup{k}"] for k in ("_blocked", "", "_same_layout")] == [2, 3, 5]
+    assert (row["OpenVINO"], row["over_floor"], row["floor_speedup"]) == (3, 2, 6)
     table = means(results)
     assert [r["layers"] for r in table.rows] == [3, 2, 1]
-    assert [r["speedup"] for r in table.rows] == pytest.approx([2, 4, 2])
+    assert [r["speedup_blocked"] for r in table.rows] == pytest.approx([2, 4, 2])
+    assert [r["speedup"] for r in table.rows] == pytest.approx([6, 24**0.5, 3])
     worst = {column.heading: value for column, value in table.summary.items()}
-    assert worst["Least speed-up (segnet-argmax)"] == 0.5
+    assert worst["Least speed-up (resnet-stem)"] == 3
+    assert worst["Least speed-up with blocked layouts (segnet-argmax)"] == 0.5
     assert worst["Least speed-up in the same layout (resnet-stem)"] == 5

@@ -52,13 +52,15 @@ def test_pytorch_works_in_the_memory_format_that_its_form_names(name, layout, ri
 
 
 def test_openvino_is_not_charged_for_its_reorders(rivals):
-    work = Workload(LISTED["inception-branch"])
-    shares = {}
-    for form in rivals["OpenVINO"](work, 1):
-        runner = form.build()
-        runner.call()
-        shares[form.layout] = runner.charged()
-    assert shares["first"] == shares["last"] == 1 > shares["blocked"] > 0
+    shares = {"first": [], "last": [], "blocked": []}
+    # Which layers it reorders depends on the CPU.
+    for name in ("inception-branch", "resnet-stem", "moving-average"):
+        for form in rivals["OpenVINO"](Workload(LISTED[name]), 1):
+            runner = form.build()
+            runner.call()
+            shares[form.layout].append(runner.charged())
+    assert set(shares["first"] + shares["last"]) == {1}
+    assert 0 < min(shares["blocked"]) < 1
 
 
 def test_telemetry_is_off_before_the_runtimes_load():

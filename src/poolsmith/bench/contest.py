@@ -65,8 +65,8 @@ def contest(layer: Layer, rivals: Mapping[str, Forms] | None, settings: Settings
 def comparisons(layer: Layer) -> dict[str, Sequence[Handed]]:
     """The layouts that peers may work in, from the hardest comparison to the most literal."""
     return {
-        "speedup": ("first", "last", "blocked"),
-        "speedup_unblocked": ("first", "last"),
+        "speedup_blocked": ("first", "last", "blocked"),
+        "speedup": ("first", "last"),
         "speedup_same_layout": (layer.layout,),
     }
 

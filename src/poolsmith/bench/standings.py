@@ -18,7 +18,7 @@ _GROUPS: dict[str, Callable[[Layer], bool]] = {
     "plain float32 max, average": lambda layer: layer.is_plain,
 }
 _SPEEDUP = Column("speedup", "speed-up", "ratio")
-_UNBLOCKED = Column("speedup_unblocked", "unblocked", "ratio", detail=True)
+_BLOCKED = Column("speedup_blocked", "blocked", "ratio", detail=True)
 _SAME_LAYOUT = Column("speedup_same_layout", "same layout", "ratio")
 _OVER_FLOOR = Column("over_floor", "÷ floor", "ratio")
 _MARKS = (
@@ -53,12 +53,14 @@ def standings(name: str, title: str, results: Sequence[Result], absent: Sequence
         *(Column(p, p, "seconds", True) for p in (*peers.NAMES, baseline.NAME) if p in entered),
         _SPEEDUP,
         _SAME_LAYOUT,
+        _BLOCKED,
         Column("floor", "floor", "seconds"),
         _OVER_FLOOR,
     ]
     notes = [
-        "Each peer works in the layout that suits it best, and no conversion is timed. "
-        "'Same layout' is the speed-up over the peers that are given poolsmith's.",
+        "Each peer is handed channels first or last, whichever suits it, and that conversion is "
+        "not timed. 'Same layout' counts only the peers that are handed poolsmith's. 'Blocked' "
+        "also counts the private layouts that peers reach only inside a network.",
         *(f"{r.layer}: {entry} {why}" for r in results for entry, why in r.left_out.items()),
     ]
     if baseline.NAME in entered:
@@ -72,11 +74,12 @@ def standings(name: str, title: str, results: Sequence[Result], absent: Sequence
 
 def row_of(result: Result) -> dict[str, Any]:
     ranked = sorted(result.peers.items(), key=lambda item: item[1])
-    winner, fastest = ranked[0]
+    ordinary = [item for item in ranked if item[0].layout != "blocked"] or ranked
+    winner, fastest = ordinary[0]
     return {
         **asdict(result.layer),
         "poolsmith": result.ours,
-        **{entry.peer: time for entry, time in reversed(ranked)},
+        **{entry.peer: time for entry, time in reversed(ordinary)},
         "fastest": fastest,
         "fastest_peer": winner.peer,
         "fastest_form": winner.form,
@@ -94,7 +97,7 @@ def row_of(result: Result) -> dict[str, Any]:
 
 def means(results: Sequence[Result]) -> Table:
     room = Column("floor_speedup", "peers ÷ floor", "ratio", detail=True)
-    ratios = _SPEEDUP, _UNBLOCKED, _SAME_LAYOUT, _OVER_FLOOR, room
+    ratios = _SPEEDUP, _SAME_LAYOUT, _BLOCKED, _OVER_FLOOR, room
     rows = []
     for group, belongs in _GROUPS.items():
         if members := [row_of(result) for result in results if belongs(result.layer)]:
@@ -104,11 +107,11 @@ def means(results: Sequence[Result]) -> Table:
     for column, heading, extreme in (
         (_SPEEDUP, "Least speed-up", min),
         (_SAME_LAYOUT, "Least speed-up in the same layout", min),
+        (_BLOCKED, "Least speed-up with blocked layouts", min),
         (_OVER_FLOOR, "Furthest from the floor", max),
     ):
         value, name = extreme((row[column.key], row["name"]) for row in map(row_of, results))
         summary[Column(f"worst_{column.key}", f"{heading} ({name})", "ratio")] = value
     count = Column("layers", "layers", "number")
     columns = Column("name", "group"), count, *ratios
-    note = "'Unblocked' leaves out the blocked layouts that peers reach only inside a network."
-    return Table("means", "Geometric means", columns, rows, summary, [note], _MARKS, [count])
+    return Table("means", "Geometric means", columns, rows, summary, [], _MARKS, [count])

@@ -1,7 +1,6 @@
 """The `poolsmith` command, and the one place where errors become exit statuses."""
 
 import importlib
-import importlib.util
 import io
 import sys
 from typing import Annotated, NoReturn
@@ -43,8 +42,7 @@ def _options(
 
 
 for _name in _COMMANDS:
-    if importlib.util.find_spec(f"poolsmith.cli.{_name}"):
-        app.command(_name)(importlib.import_module(f"poolsmith.cli.{_name}").command)
+    app.command(_name)(importlib.import_module(f"poolsmith.cli.{_name}").command)
 
 
 def _fail(message: object, status: int) -> NoReturn:
@@ -63,5 +61,7 @@ def main(args: list[str] | None = None) -> None:
         _fail(error, 1)
     except PoolingError as error:
         _fail(error, 2)
+    except MemoryError as error:
+        _fail(f"out of memory: {error}".removesuffix(": "), 2)
     except OSError as error:
         _fail(f"{error.filename}: {error.strerror}" if error.filename else error, 2)

@@ -31,7 +31,7 @@ class Machine(NamedTuple):
     @property
     def registers(self) -> int:
         """Vector registers."""
-        return 16 if self.is_x86 and not self.has("avx512vl") else 32
+        return 16 if self.is_x86 and not self.has("avx512bw") else 32
 
     @property
     def masks_stores(self) -> bool:

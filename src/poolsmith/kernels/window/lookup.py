@@ -25,7 +25,7 @@ from poolsmith.kernels.window.rows import Columns, Reader, Tile, place_of
 # key of that first cell.
 _FIRST, _CELLS, _DIVISOR, _BEGIN = range(4)
 # For each count of 32-bit lanes: the feature and the instruction that reorder them at will.
-_PERMUTES = {8: ("avx2", "avx2.permps"), 16: ("avx512f", "avx512.permvar.sf.512")}
+_PERMUTES = {8: ("avx2", "avx2.permps"), 16: ("avx512bw", "avx512.permvar.sf.512")}
 _UNROLL = 4
 
 
