@@ -3,6 +3,8 @@
 import os
 import signal
 import socket
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -21,17 +23,21 @@ __all__ = ["run"]
 X = noise((32, 40, 36), "int16")
 
 
+def local_cluster(workers, folder):
+    return LocalCluster(
+        n_workers=workers,
+        threads_per_worker=1,
+        host="127.0.0.1",
+        dashboard_address=None,
+        scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
+        local_directory=folder,
+    )
+
+
 @pytest.fixture(scope="module")
 def client(tmp_path_factory):
     with (
-        LocalCluster(
-            n_workers=2,
-            threads_per_worker=1,
-            host="127.0.0.1",
-            dashboard_address=None,
-            scheduler_kwargs={"dashboard": False, "dashboard_address": "127.0.0.1:0"},
-            local_directory=tmp_path_factory.mktemp("cluster"),
-        ) as cluster,
+        local_cluster(2, tmp_path_factory.mktemp("cluster")) as cluster,
         Client(cluster, set_as_default=False) as client,
     ):
         yield client
@@ -105,6 +111,22 @@ def test_results_survive_a_worker_killed_midway(client, tmp_path):
         np.testing.assert_array_equal(found, wanted, strict=True)
     client.wait_for_workers(2, timeout=60)
     assert victim not in client.run(os.getpid).values()
+
+
+def test_a_lost_scheduler_gets_one_line(run, tmp_path_factory):
+    np.save("x.npy", X[0])
+    with local_cluster(0, tmp_path_factory.mktemp("cluster")) as cluster:
+        address = cluster.scheduler_address
+        command = [sys.executable, "-m", "poolsmith", "run", "max_pool(2)", "x.npy", "-o", "y.zarr"]
+        child = subprocess.Popen([*command, "--scheduler", address], stderr=subprocess.PIPE)
+        while not cluster.scheduler.tasks and child.poll() is None:
+            time.sleep(0.01)
+    assert child.communicate()[1].decode().splitlines() == [
+        "The cluster has no workers yet: waiting for one.",
+        f"poolsmith: lost the connection to the Dask scheduler at {address}",
+    ]
+    assert child.returncode == 2
+    assert [path.name for path in Path().iterdir()] == ["x.npy"]
 
 
 def test_an_unreachable_scheduler_gets_one_line(run, monkeypatch):

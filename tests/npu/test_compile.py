@@ -178,6 +178,7 @@ SHAPE = (1, 3, 12, 12)
         ("max_pool(2)", SHAPE, {"dtype": "float32"}, "float32: .*int8 or bfloat16"),
         ("lp_pool(2, 2)", SHAPE, {}, "Lp pool"),
         ("max_pool(2, return_indices=True)", SHAPE, {}, "argmax.*cvitek.PoolMask"),
+        ("torch.fractional_max_pool2d(2, output_size=4)", SHAPE, {}, "from plane to plane"),
         ("max_unpool(24)", SHAPE, {}, "cvitek.UnPooling"),
         ("cvitek.PoolMask(12)", SHAPE, {}, "144 cells.*at most 11"),
         (

@@ -5,6 +5,7 @@ import itertools
 import json
 from dataclasses import replace
 
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -167,6 +168,12 @@ def test_a_name_that_the_terminal_cannot_encode_is_escaped(tmp_path, monkeypatch
     assert tile("max_pool(2)", "--shape", "1,3,8,8", "--chip", path) == 0
     terminal.seek(0)
     assert terminal.readline() == "max_pool(2) on Zo\\xeb\n"
+
+
+def test_tile_out_of_memory_gets_one_line(capsys, monkeypatch):
+    monkeypatch.setattr("poolsmith.npu.verify.seeded_inputs", lambda *_: np.empty(2**62, np.int8))
+    assert tile("max_pool(2)", "--shape", "1,3,8,8") == 2
+    assert capsys.readouterr().err.startswith("poolsmith: out of memory: Unable to allocate")
 
 
 def test_tile_states_an_averages_error(capsys):

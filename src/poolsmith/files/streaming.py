@@ -106,10 +106,9 @@ def _on_threads(results: Sequence[Any], targets: list[Any], advance: _Advance) -
 @contextmanager
 def _client(address: str) -> Iterator[Any]:
     distributed = import_extra("distributed", "dask")
-    # Its log repeats, with tracebacks, what the refusals below say in a line.
-    log = logging.getLogger("distributed")
-    level = log.level
-    log.setLevel(logging.CRITICAL + 1)
+    # Its many logs repeat, with tracebacks, what the refusals below say in a line.
+    disabled = logging.root.manager.disable
+    logging.disable()
     try:
         try:
             client = distributed.Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
@@ -118,7 +117,7 @@ def _client(address: str) -> Iterator[Any]:
         with client:
             yield client
     finally:
-        log.setLevel(level)
+        logging.disable(disabled)
 
 
 def _on_cluster(client: Any, results: Sequence[Any], targets: list[Any], advance: _Advance) -> None:
@@ -136,6 +135,8 @@ def _on_cluster(client: Any, results: Sequence[Any], targets: list[Any], advance
     except PoolingError:
         raise
     except Exception as error:  # a lost scheduler, or workers that keep dying
+        if client.status != "running":
+            raise PoolingError(f"lost the connection to the Dask scheduler at {address}") from error
         raise PoolingError(
             f"the run failed on the cluster at {address}: {type(error).__name__}: {error}"
         ) from error

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from poolsmith.api.pieces import placeless
 from poolsmith.core.dtypes import Shape
 from poolsmith.core.errors import PoolingError
-from poolsmith.core.operations import Mask, Operation, Unmask
+from poolsmith.core.operations import Fractional, Mask, Operation, Unmask
 from poolsmith.core.pool import Max, Mean, Pool, Spec
 from poolsmith.core.windows import Sliding, Windows, ceil_div, sliding
 from poolsmith.npu.chip import Chip
@@ -96,6 +96,10 @@ def _supported(operation: Operation) -> Pool | Mask | Unmask:
             )
         if operation.numbering is not None:
             raise PoolingError(f"indices need an argmax, and the chip has none: {_INSTEAD}")
+    elif isinstance(operation, Fractional):
+        raise PoolingError(
+            "fractional windows differ from plane to plane, and every lane runs the same command"
+        )
     elif not isinstance(operation, Unmask):
         raise PoolingError(f"this operator needs indices, and the chip has only masks: {_INSTEAD}")
     return operation

@@ -129,7 +129,7 @@ def _spans(program: Program) -> Iterator[_Span]:
     for waiting, commands in itertools.groupby(program.commands, lambda c: c.op == "wait"):
         times: dict[str, Pair] = {}
         for command, start, stop in itertools.islice(events, 0 if waiting else len([*commands])):
-            stage = command.op if isinstance(command, Transfer) else "compute"
+            stage: str = command.op if isinstance(command, Transfer) else "compute"
             times[stage] = times.get(stage, (start,))[0], stop
         done.update(times.keys())
         for stage, (start, stop) in sorted(times.items(), key=lambda item: item[1][1]):
