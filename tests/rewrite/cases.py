@@ -1,5 +1,7 @@
 """Seeded pools of every kind, and what the tests do with them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from poolsmith import reference, rewrite
@@ -62,7 +64,8 @@ def _random_pool(rng, dtype, indices):
     scope = pick(rng, "plane", "plane", "tensor", "sample") if len(shape) > rank else "plane"
     numbering = Numbering(scope, column_major=rng.random() < 0.2) if indices else None
     empty = None if indices else pick(rng, None, 0, 3)
-    return Pool(shape, dtype, axes, windows, reduction, divisor, numbering, rounding, limits, empty)
+    pool = Pool(shape, dtype, axes, windows, reduction, divisor, numbering, rounding, limits, empty)
+    return replace(pool, brink=5) if empty == 3 else pool
 
 
 def random_input(rng, spec):

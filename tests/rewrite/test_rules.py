@@ -1,5 +1,7 @@
 """Each rule on a pool that calls for it, and the search's choices between them."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -115,6 +117,15 @@ def test_every_rule_has_a_case():
 def test_ceil_and_same_become_explicit_pads(text, pads):
     (step,) = ps.parse(text).lower("portable", (1, 1, 6, 6)).steps
     assert step.pads == (pads, pads)
+
+
+def test_a_window_that_divides_by_zero_keeps_its_own_constant():
+    op = ps.parse(EMPTY[:-1] + ", exclusive=False, paddings=[0, 4, 1, 1])")
+    x = np.ones((1, 1, 4, 4), "float32")
+    graph, wanted = op.lower("portable", x.shape), op.reference(x)
+    assert np.isnan(wanted).any()
+    np.testing.assert_array_equal(graph(x), wanted)
+    assert rewrite.prove(replace(op._describe(x.shape), brink=None), graph).kind == "wrong"
 
 
 def cost(graph):

@@ -97,10 +97,10 @@ class Graph:
                 for value in set(node.inputs).difference(self.outputs):
                     if last_use[value] is node:
                         del values[value]
-        results = (values[value] for value in self.outputs)
+        outputs = (values[value] for value in self.outputs)
         # Slices and reshapes give views, and a result must not change when its input does.
         return tuple(
-            y.copy() if any(np.may_share_memory(x, y) for x in inputs) else y for y in results
+            y.copy() if any(np.may_share_memory(x, y) for x in inputs) else y for y in outputs
         )
 
     def __call__(self, *inputs: Array) -> Array | tuple[Array, ...]:

@@ -85,11 +85,11 @@ class _Emitter(Generic[V]):
             case steps.Cast():
                 return [ops.cast(x, dtype)]
         assert isinstance(step, steps.Scatter)
-        shape = self._graph.signatures[made]
-        base = ops.filled(self._real(step.fill, made), dtype, shape, like=x)
+        signature = self._graph.signatures[made]
+        base = ops.filled(self._real(step.fill, made), dtype, signature, like=x)
         wide = self._graph.specs[node.inputs[1]].dtype in ("int32", "int64")
         indices = others[0] if wide else ops.cast(others[0], np.dtype("int64"))
-        return [ops.scatter(base, indices, x, len(shape) - 1, add=step.add)]
+        return [ops.scatter(base, indices, x, len(signature) - 1, add=step.add)]
 
     def _pool(self, step: steps.Pooling, node: Node, x: V) -> Sequence[V]:
         ops, source, made = self._ops, node.inputs[0], node.outputs[0]

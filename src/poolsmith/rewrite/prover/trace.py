@@ -141,7 +141,15 @@ def of_pool(pool: Pool) -> Trace:
     if pool.empty is None:
         return x
     kept = [[bool(c) for c, _ in tables[a]] if a in tables else [] for a in range(len(pool.shape))]
-    return x.filled(pool.empty, kept)
+    x = x.filled(pool.empty, kept)
+    if pool.brink is None:
+        return x
+    brinks = {axis: w.at_brink() for axis, w in zip(pool.axes, pool.windows, strict=True)}
+    others = [
+        [-1 if o in brinks.get(axis, ()) else o for o in range(length)]
+        for axis, length in enumerate(pool.output_shape)
+    ]
+    return x.taken(others).filled(pool.brink, [[o >= 0 for o in line] for line in others])
 
 
 def _step_pooled(x: Trace, step: steps.Pooling, summing: bool) -> Trace:
@@ -181,7 +189,7 @@ def _pooled(
     if isinstance(reduction, Norm):
         x = _raised(x, reduction.p, reduction.absolute, root=False)
         x = x.mapped(functools.partial(Union.times, weight=Fraction(reduction.gain)))
-    gain = Fraction(1, given or 1)
+    gain = Fraction(1, abs(given or 1))
     for axis, table in tables.items():
         divides = summing and given is None
         weights = [Fraction(1, max(divisor, 1)) if divides else 1 for _, divisor in table]

@@ -21,6 +21,9 @@ def empty_windows(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
     """Pool the windows that hold cells, and pad the result with the others' constant."""
     if pool.numbering is not None or pool.empty is None:
         return
+    if pool.brink is not None and any(w.at_brink() for w in pool.windows):
+        yield _with_brinks(pool, pool.brink)
+        return
     sketch = Sketch(pool)
     full = [[o for o in range(w.count) if w.cells(o)] for w in pool.windows]
     if not all(full):
@@ -39,6 +42,18 @@ def empty_windows(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
         for axis, run in zip(pool.axes, runs, strict=True)
     }
     yield sketch.graph(sketch.pad(sketch.pool(0, pool, inner)[0], pads, pool.empty))
+
+
+def _with_brinks(pool: Pool, value: float) -> Graph:
+    """Pool as if no window were at a brink, then put their constant in the place of those."""
+    sketch = Sketch(pool)
+    (x,) = sketch.pool(0, replace(pool, brink=None), pool.windows)
+    for axis, w in zip(pool.axes, pool.windows, strict=True):
+        if run := w.at_brink():
+            head = sketch.slice(x, {axis: range(run.start)})
+            tail = [sketch.slice(x, {axis: range(run.stop, w.count)})] if run.stop < w.count else []
+            x = sketch.concat([sketch.pad(head, {axis: (0, len(run))}, value), *tail], axis)
+    return sketch.graph(x)
 
 
 def trim(pool: Pool, trouble: Trouble) -> Iterator[Graph]:

@@ -68,7 +68,8 @@ def weighted_halves(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
         if w.kernel <= side or not is_tight(w) or _factor(w.kernel, side) > 1:
             continue
         sketch, head = Sketch(pool), (w.kernel + 1) // 2 if w.kernel <= 2 * side else w.kernel - 1
-        parts, weights = [], []
+        parts: list[int] = []
+        weights = []
         for start, kernel in ((0, head), (head, w.kernel - head)):
             cells = range(start, start + (w.count - 1) * w.stride + kernel)
             part = [*windows[:n], sliding(len(cells), kernel, w.stride), *windows[n + 1 :]]

@@ -101,7 +101,7 @@ class Sketch(Builder):
                 gain, vectors[axis] = gain * vector[0], (Fraction(1),)
         longest = vectors.index(max(vectors, key=len))
         vectors[longest] = tuple(gain * factor for factor in vectors[longest])
-        return x if set(vectors) == {(1,)} else self.add(Scale(tuple(vectors)), x)
+        return x if set(vectors) == {(Fraction(1),)} else self.add(Scale(tuple(vectors)), x)
 
     def interleave(self, parts: Sequence[int], axis: int) -> int:
         """Equal parts as one, taking a position along `axis` from each in turn."""
