@@ -30,7 +30,8 @@ def maybe_out(rng, operation):
     return prefilled if rng.random() < 0.3 else None
 
 
-@pytest.mark.parametrize("seed", range(300))
+# The last seed gives one-tap windows with indices inside the window.
+@pytest.mark.parametrize("seed", [*range(300), 3992])
 def test_pools(seed, vary):
     vary(seed)
     rng = np.random.default_rng(seed)

@@ -222,12 +222,13 @@ from poolsmith.torch.functional import max_pool2d
 def pool(_=None):
     return max_pool2d(x, 3, 2)
 
-torch.set_num_threads(2)
+torch.set_num_threads(4)
 x = torch.randn(2, 64, 128, 128)
 wanted = torch.nn.functional.max_pool2d(x, 3, 2)
-threads = len(os.listdir("/proc/self/task"))
+threads = set(os.listdir("/proc/self/task"))
+max_pool2d(x[:1, :5], 3, 2)  # work for only two threads
 assert torch.equal(pool(), wanted)
-assert len(os.listdir("/proc/self/task")) == threads, "started threads beside PyTorch's"
+assert set(os.listdir("/proc/self/task")) == threads, "started threads beside PyTorch's"
 
 # A worker has one thread, unless it asks for more: then PyTorch's own team would hang.
 for start in (None, lambda _: torch.set_num_threads(2)):

@@ -37,11 +37,16 @@ _runners: BoundedCache[Hashable, Runner] = BoundedCache(256)
 
 
 def prepare(
-    operation: Operation, inputs: Sequence[Array], out: Sequence[Array] | None = None
+    operation: Operation,
+    inputs: Sequence[Array],
+    out: Sequence[Array] | None = None,
+    *,
+    fresh: bool = False,
 ) -> Runner:
     """A function `(*inputs, *out) -> outputs` for arrays with these shapes, types and strides.
 
-    It checks nothing about its arrays: key any cache of it on all three.
+    It checks nothing about its arrays: key any cache of it on all three. `fresh` says that a
+    refusal may leave `out` half written, which saves a pass over any indices.
     """
     sources = [Layout.of(array) for array in inputs]
     targets = [Layout.of(array) for array in out] if out else _fresh(operation, sources[0])
@@ -52,7 +57,7 @@ def prepare(
     bind = _BINDERS[type(operation)]
     step = bind(operation, [*sources, *targets]) if targets[0].nbytes else lambda *_: None
     if out:
-        return _into(operation, step, len(inputs))
+        return _into(None if fresh else operation, step, len(inputs))
     if len(makers) == 1:
         (make,) = makers
 
@@ -91,7 +96,7 @@ def _fresh(operation: Operation, first: Layout) -> list[Layout]:
     return [Layout.packed(s.shape, dtype, order) for s, dtype in zip(outputs, dtypes, strict=True)]
 
 
-def _into(operation: Operation, step: pooling.Step, inputs: int) -> Runner:
+def _into(operation: Operation | None, step: pooling.Step, inputs: int) -> Runner:
     unpool = operation if isinstance(operation, Unpool) else None
     if isinstance(operation, Gradient) and operation.pool.numbering:
         unpool = operation.routing()

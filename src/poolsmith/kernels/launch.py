@@ -196,8 +196,11 @@ class Launch:
             self._specialise()
         count, launcher = 1, 0
         if self._most_threads > 1:
-            count = min(threads.choice.count or threads.get_num_threads(), self._most_threads)
-            launcher = threads.choice.launcher or threads.team.launcher(count)
+            count = threads.choice.count or threads.get_num_threads()
+            # A lent team comes whole: GNU OpenMP ends the threads that a launch leaves out.
+            if not (launcher := threads.choice.launcher or 0):
+                count = min(count, self._most_threads)
+                launcher = threads.team.launcher(count)
         start = 0
         if needed := count * self._scratch_bytes:
             start = _scratch.start

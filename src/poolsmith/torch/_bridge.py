@@ -64,7 +64,8 @@ class Launch:
             for t in (*inputs, *outputs)
         ]
         arrays = [*self._unread, *map(_view, (*inputs, *outputs), self._layouts)]
-        self._run = kernels.prepare(operation, arrays[: -len(outputs)], arrays[-len(outputs) :])
+        sources, targets = arrays[: -len(outputs)], arrays[-len(outputs) :]
+        self._run = kernels.prepare(operation, sources, targets, fresh=True)
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         new = inputs[0].new_empty_strided

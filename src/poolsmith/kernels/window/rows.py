@@ -250,7 +250,7 @@ class Output:
                 tap = (key >> axis.form.key_shift & (1 << bits) - 1).cast(kind)
                 step = 1 if self._arithmetic.counts_taps else axis.form.dilation
                 index += times(tap, axis.extent.index_weight * step)
-        return index
+        return index.spread(lanes)
 
 
 def place_of(tile: Tile, axis: Axis, output: Int) -> Int:
