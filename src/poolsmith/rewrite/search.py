@@ -119,7 +119,7 @@ class Search:
                 if (part := self.best(step.pool)) is None:
                     return None
                 parts.append(part)
-                cost += part.cost - _floor(step.pool)
+                cost += part.cost - _floor(step)
                 added, count = part.roundings, part.steps
             steps += count
             roundings += [max(roundings[value] for value in inputs) + added] * len(outputs)
@@ -177,15 +177,18 @@ def _trouble(pool: Pool, violations: Sequence[Violation]) -> Trouble:
 
 def _least_cost(sketch: Graph) -> int:
     return sum(
-        _floor(step.pool) if isinstance(step, Pending) else step_cost(step, sketch.specs[made[0]])
+        _floor(step) if isinstance(step, Pending) else step_cost(step, sketch.specs[made[0]])
         for step, _, made in sketch.nodes
     )
 
 
-def _floor(pool: Pool) -> int:
-    """What any plan for the pool must cost: a launch, and one look at each cell that it needs."""
-    needed = [min(len(w.halo(range(w.count))), w.count * w.longest) for w in pool.windows]
-    return STEP_COST + math.prod(resized(pool.shape, pool.axes, needed))
+def _floor(step: Pending) -> int:
+    """What a plan for the pool must cost: a launch, and a look at each cell or at each tap."""
+    pool = step.pool
+    reads = [w.count * w.longest for w in pool.windows]
+    if not step.keeps_kernel:
+        reads = list(map(min, reads, (len(w.halo(range(w.count))) for w in pool.windows)))
+    return STEP_COST + math.prod(resized(pool.shape, pool.axes, reads))
 
 
 def flattened(plan: Plan) -> Graph:

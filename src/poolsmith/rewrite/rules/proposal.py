@@ -26,6 +26,8 @@ class Pending(Step):
 
     kind = "pending"
     pool: Pool
+    keeps_kernel: bool = False
+    """Whether its kernel is known to be legal, so that no plan will save any taps."""
 
     def specs(self, x: Spec, /, *others: Spec) -> tuple[Spec, ...]:
         assert x.shape == self.pool.shape

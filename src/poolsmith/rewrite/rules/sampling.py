@@ -63,8 +63,10 @@ def _sliced(pool: Pool, denser: Sequence[_Denser]) -> Graph:
     sketch = Sketch(pool)
     kept = {axis: outputs for axis, (_, outputs) in zip(pool.axes, denser, strict=True)}
     # The windows in between are dropped, so it does not matter if one of them is empty.
-    like = replace(pool, empty=0) if any(w.empty() for w, _ in denser) else pool
-    results = sketch.pool(0, like, [w for w, _ in denser])
+    windows = tuple(w for w, _ in denser)
+    empty = 0 if any(w.empty() for w in windows) else pool.empty
+    dense = replace(pool, windows=windows, empty=empty)
+    results = sketch.add_all(Pending(dense, keeps_kernel=True), 0)
     return sketch.graph(*(sketch.slice(result, kept) for result in results))
 
 
