@@ -160,6 +160,8 @@ def test_an_allowed_error_is_not_spent_where_an_exact_rewrite_exists():
         ("tosa-8k", "max_pool((1, 8193), 1)", (1, 1, 1, 11000)),
         ("rk3588", "max_pool((38, 45), (38, 2), (4, 22))", (1, 64, 334, 334)),
         ("cv183x", "max_pool(3, 17, 1)", (1, 512, 4000, 4000)),
+        ("ethos-u55", "max_pool(3, 1, dilation=4, layout='NHWC')", (1, 1080, 1920, 32)),
+        ("rk3588", "avg_pool(16)", (4, 2048, 128, 128)),
         ("rk3588", "adaptive_max_pool(6)", (1, 2, 200, 200)),
         ("portable", "max_pool((1, 3), (1, 2), ceil_mode=True)", (1, 1, 1, 10**9)),
     ],

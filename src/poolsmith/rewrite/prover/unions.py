@@ -77,6 +77,14 @@ class Union:
     def reshaped(self, shape: Shape) -> "Union":
         if shape == self.shape:
             return self
+        # Splitting axes first, and merging after, keeps apart those that only pass each other.
+        old, new = {1, *_ends(self.shape)}, {1, *_ends(shape)}
+        parts = [divmod(high, low) for low, high in itertools.pairwise(sorted(old | new))]
+        if old - new and new - old and not any(rest for _, rest in parts):
+            return self._regrouped(tuple(length for length, _ in parts))._regrouped(shape)
+        return self._regrouped(shape)
+
+    def _regrouped(self, shape: Shape) -> "Union":
         groups = list(_groups(self.shape, shape))
         products = []
         for product in self.products:
@@ -178,10 +186,14 @@ def _end_to_end(tables: Sequence[Table], axis: int) -> Table:
 
 def _groups(old: Shape, new: Shape) -> Iterator[tuple[list[int], list[int]]]:
     """The shortest runs of axes, in either shape, that hold the same cells."""
-    ends = [list(itertools.accumulate(shape, operator.mul)) for shape in (old, new)]
+    ends = _ends(old), _ends(new)
     for low, high in itertools.pairwise(sorted({1, *ends[0]} & {1, *ends[1]})):
         before, after = ([a for a, end in enumerate(e) if low < end <= high] for e in ends)
         yield before, after
+
+
+def _ends(shape: Shape) -> list[int]:
+    return list(itertools.accumulate(shape, operator.mul))
 
 
 def _with(shape: Shape, axis: int, length: int) -> Shape:
