@@ -30,8 +30,8 @@ def maybe_out(rng, operation):
     return prefilled if rng.random() < 0.3 else None
 
 
-# The last seed gives one-tap windows with indices inside the window.
-@pytest.mark.parametrize("seed", [*range(300), 3992])
+# The last two seeds give one-tap windows: with indices inside them, and with padding.
+@pytest.mark.parametrize("seed", [*range(300), 3992, 5223])
 def test_pools(seed, vary):
     vary(seed)
     rng = np.random.default_rng(seed)

@@ -211,7 +211,8 @@ class Output:
             )
             return lambda columns, lanes: shared
         counts = [axis.divisor(output) for axis, output in varying]
-        inner = self._divisor([*counts, form.kernel or 1])
+        # As a value, so that even a kernel of 1 gives a divisor like those of the borders.
+        inner = self._divisor([*counts, code.value(form.kernel or 1)])
 
         def divisor_at(columns: Columns | None, lanes: int) -> State:
             assert columns is not None
