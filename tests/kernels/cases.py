@@ -6,12 +6,14 @@ from dataclasses import replace
 import numpy as np
 
 from poolsmith import kernels, reference
-from poolsmith.core.dtypes import FLOATS, SUPPORTED, finite_range, is_float
+from poolsmith.core.dtypes import DTYPE_NAMES, element_type, finite_range, is_float
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.pool import Max, Mean, Norm, Numbering, Pool
 from poolsmith.core.quant import Rounding
 from poolsmith.core.windows import adaptive, sliding
 
+SUPPORTED = tuple(map(element_type, DTYPE_NAMES))
+FLOATS, INTEGERS, BFLOAT16 = SUPPORTED[:4], SUPPORTED[4:-1], SUPPORTED[3]
 TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
 
 

@@ -10,11 +10,10 @@ import pytest
 import poolsmith as ps
 from poolsmith import reference
 from poolsmith.cli.main import main
-from poolsmith.core.dtypes import SUPPORTED
 from poolsmith.kernels import launch
 from poolsmith.kernels.ahead import CFunction
 from poolsmith.kernels.codegen.triples import cross_machine
-from tests.kernels.cases import assert_same, is_exact, random_pool, random_values
+from tests.kernels.cases import SUPPORTED, assert_same, is_exact, random_pool, random_values
 
 FAMILIES = ["x86_64", "aarch64", "riscv64"]
 CASES = [

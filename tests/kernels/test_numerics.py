@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import poolsmith as ps
-from poolsmith.core.dtypes import BFLOAT16, INTEGERS
 from poolsmith.kernels import elementwise
 from poolsmith.kernels.codegen import numerics
+from tests.kernels.cases import BFLOAT16, INTEGERS
 
 
 @pytest.mark.parametrize("dtype", [np.dtype("float16"), BFLOAT16])

@@ -6,12 +6,13 @@ import numpy as np
 import pytest
 
 from poolsmith import kernels, reference
-from poolsmith.core.dtypes import FLOATS, SUPPORTED
 from poolsmith.core.operations import Fractional, Gradient, Mask, Totals, Unmask, Unpool
 from poolsmith.core.pool import Max, Mean, Numbering, Pool
 from poolsmith.core.windows import fractional, sliding
 from poolsmith.kernels import launch
 from tests.kernels.cases import (
+    FLOATS,
+    SUPPORTED,
     assert_matches_reference,
     is_exact,
     pick,

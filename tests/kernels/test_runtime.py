@@ -30,7 +30,7 @@ def script_output(source, **environment):
 def test_import_compiles_nothing_and_loads_no_extra():
     loaded = script_output("""
         import sys, poolsmith
-        extras = {"torch", "onnx", "dask", "matplotlib", "ai_edge_litert", "typer", "PIL"}
+        extras = {"torch", "onnx", "dask", "matplotlib", "ai_edge_litert", "typer", "ml_dtypes"}
         print(sorted(extras & set(sys.modules)), len(poolsmith.kernels.launch.kernels))
     """)
     assert loaded == "[] 0"

@@ -10,10 +10,11 @@ import pytest
 import poolsmith as ps
 from poolsmith import reference
 from poolsmith.api import lazy, pieces
-from poolsmith.core.dtypes import SUPPORTED, finite_range, is_float
+from poolsmith.core.dtypes import finite_range, is_float
 from poolsmith.core.pool import Max, Mean, Norm, Numbering, Pool
 from poolsmith.core.quant import Rounding
 from poolsmith.core.windows import adaptive, sliding
+from tests.kernels.cases import SUPPORTED
 
 
 def random_chunks(rng, length):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import poolsmith as ps
-from poolsmith.core.dtypes import BFLOAT16
+from poolsmith.core.dtypes import bfloat16
 from tests.npu.support import (
     CHIPS,
     assert_same_bytes,
@@ -20,7 +20,7 @@ pytestmark = [
     pytest.mark.parametrize("dtype", ["int8", "bfloat16"]),
 ]
 CASES = 4
-AWKWARD = np.array([np.nan, np.inf, -np.inf, 1, 1.0078125, 2.0**-133, 0, 3e38, -3e38], BFLOAT16)
+AWKWARD = np.array([np.nan, np.inf, -np.inf, 1, 1.0078125, 2.0**-133, 0, 3e38, -3e38], bfloat16())
 
 
 @pytest.fixture

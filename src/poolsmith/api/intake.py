@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from poolsmith.core.dtypes import BFLOAT16, Array, element_type
+from poolsmith.core.dtypes import Array, bfloat16, element_type, is_bfloat16
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.pool import Spec
 
@@ -60,7 +60,7 @@ def like(template: object, result: Array) -> Any:
     if not is_instance(template, "torch", "Tensor"):
         return result
     torch = sys.modules["torch"]
-    if result.dtype == BFLOAT16:
+    if is_bfloat16(result.dtype):
         return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(result)
 
@@ -110,7 +110,7 @@ def _from_torch(tensor: Any, name: str) -> Array:
         raise PoolingError(f"{name} is on device {tensor.device}: it must be on the CPU")
     try:
         if tensor.dtype == torch.bfloat16:
-            return np.asarray(tensor.resolve_neg().view(torch.int16).numpy()).view(BFLOAT16)
+            return np.asarray(tensor.resolve_neg().view(torch.int16).numpy()).view(bfloat16())
         return np.asarray(tensor.resolve_neg().numpy())
     except (TypeError, RuntimeError) as error:
         raise PoolingError(f"{name} ({tensor.dtype}) cannot be pooled: {error}") from error

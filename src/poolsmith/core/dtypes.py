@@ -1,8 +1,8 @@
 """The element types that can be pooled."""
 
+import importlib
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -12,32 +12,47 @@ Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
 Shape: TypeAlias = tuple[int, ...]
 
-BFLOAT16: DType = np.dtype(ml_dtypes.bfloat16)
-FLOATS: tuple[DType, ...] = (*map(np.dtype, ("float32", "float64", "float16")), BFLOAT16)
-INTEGERS: tuple[DType, ...] = tuple(
-    np.dtype(f"{sign}int{bits}") for bits in (8, 16, 32, 64) for sign in ("", "u")
+DTYPE_NAMES = (
+    *("float32", "float64", "float16", "bfloat16"),
+    *(f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")),
+    "bool",
 )
-SUPPORTED: tuple[DType, ...] = (*FLOATS, *INTEGERS, np.dtype(bool))
+_NUMPY_TYPES = {np.dtype(name): np.dtype(name) for name in DTYPE_NAMES if name != "bfloat16"}
+_LARGEST_BFLOAT16 = 2.0**128 - 2.0**120
+
+
+def bfloat16() -> DType:
+    """Its package takes longer to import than all of poolsmith, so that waits until it is used."""
+    dtype: DType = np.dtype(importlib.import_module("ml_dtypes").bfloat16)
+    return dtype
+
+
+def is_bfloat16(dtype: DType) -> bool:
+    return dtype.type.__name__ == "bfloat16"
 
 
 def element_type(dtype: Any) -> DType:
     """The supported type that `dtype` names, in this machine's byte order."""
     try:
+        if isinstance(dtype, str) and dtype == "bfloat16":
+            return bfloat16()
         named: DType = np.dtype(dtype)
-        return SUPPORTED[SUPPORTED.index(named if named.isnative else named.newbyteorder())]
-    except (TypeError, ValueError):
-        names = ", ".join(supported.name for supported in SUPPORTED)
+        if is_bfloat16(named):
+            return bfloat16()
+        return _NUMPY_TYPES[named if named.isnative else named.newbyteorder()]
+    except (TypeError, ValueError, KeyError):
+        names = ", ".join(DTYPE_NAMES)
         raise PoolingError(f"dtype {dtype} is not supported: use one of {names}") from None
 
 
 def is_float(dtype: DType) -> bool:
-    return dtype in FLOATS
+    return dtype.kind == "f" or is_bfloat16(dtype)
 
 
 def finite_range(dtype: DType) -> tuple[float, float]:
     """The lowest and highest finite values; Python integers for an integer type."""
     if is_float(dtype):
-        highest = float(ml_dtypes.finfo(dtype).max)
+        highest = _LARGEST_BFLOAT16 if is_bfloat16(dtype) else float(np.finfo(dtype).max)
         return -highest, highest
     if dtype.kind == "b":
         return 0, 1

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from llvmlite import binding, ir
 
-from poolsmith.core.dtypes import BFLOAT16, DType
+from poolsmith.core.dtypes import DType
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.finish import blanks
 from poolsmith.core.operations import Operation
@@ -27,7 +27,7 @@ _C_KEYWORDS = re.compile(
     r"|unsigned|void|volatile|while|_[A-Z]\w*|u?int\d+_t"
 )
 _C_TYPES = {"float32": "float", "float64": "double", "bool": "uint8_t"}
-_C_TYPES |= dict.fromkeys(("float16", BFLOAT16.name), "uint16_t")
+_C_TYPES |= dict.fromkeys(("float16", "bfloat16"), "uint16_t")
 
 _HEADER = """\
 /* {title}

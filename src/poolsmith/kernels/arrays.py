@@ -16,6 +16,7 @@ from poolsmith.core.errors import PoolingError
 # there is ten times cheaper than `array.ctypes`.
 DATA_OFFSET = object.__basicsize__
 LINE = 64
+_PAGE = 4096
 _WORTH_ALIGNING = 1 << 15
 
 
@@ -83,10 +84,13 @@ def _too_large(layout: Layout) -> PoolingError:
 
 def _aligned(layout: Layout, nbytes: int) -> Array:
     try:
-        room = np.empty(nbytes + LINE, np.uint8)
+        room = np.empty(nbytes + _PAGE, np.uint8)
     except MemoryError:
         raise _too_large(layout) from None
-    return np.ndarray(layout.shape, layout.dtype, room, -address(room) % LINE, layout.strides)
+    # Large inputs start where a page does. Half a page away, the processor does not mistake
+    # their loads for reads of this array's latest stores, whose low address bits would match.
+    start = (_PAGE // 2 - address(room)) % _PAGE
+    return np.ndarray(layout.shape, layout.dtype, room, start, layout.strides)
 
 
 def allocator(layout: Layout) -> Callable[[], Array]:

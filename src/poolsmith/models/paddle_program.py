@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from poolsmith.core.dtypes import Array
+from poolsmith.core.dtypes import Array, bfloat16
 from poolsmith.models.protobuf import Message
 from poolsmith.models.site import Sizes, sizes
 
@@ -179,7 +179,7 @@ def read_weights(path: Path, program: Program, wanted: Collection[str]) -> dict[
             _, length = struct.unpack("<II", file.read(8))
             stored = _described(Message(file.read(length)))
             count = math.prod(length or 0 for length in stored.shape or ())
-            dtype = np.dtype(stored.dtype or "no such type")
+            dtype = bfloat16() if stored.dtype == "bfloat16" else np.dtype(stored.dtype or "none")
             if count != math.prod(length or 0 for length in program.tensors[name].shape or ()):
                 raise ValueError(f"the size of {name} is not the one in the program")
             if name in wanted:

@@ -9,7 +9,7 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from poolsmith.core.dtypes import BFLOAT16, DType
+from poolsmith.core.dtypes import DType, bfloat16
 
 Element: TypeAlias = Literal["int8", "int16", "bfloat16"]
 ArithmeticOp: TypeAlias = Literal["add", "sub", "mul", "max", "min"]
@@ -19,7 +19,7 @@ Quad: TypeAlias = tuple[int, int, int, int]
 ELEMENTS: dict[Element, DType] = {
     "int8": np.dtype("int8"),
     "int16": np.dtype("int16"),
-    "bfloat16": BFLOAT16,
+    "bfloat16": bfloat16(),
 }
 
 

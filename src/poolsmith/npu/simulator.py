@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from poolsmith.core.dtypes import BFLOAT16, Array, DType
+from poolsmith.core.dtypes import Array, DType, is_bfloat16
 from poolsmith.npu.chip import Chip
 from poolsmith.npu.commands import (
     ELEMENTS,
@@ -164,12 +164,12 @@ def _strided(base: Array, shape: tuple[int, ...], start: int, steps: tuple[int, 
 
 
 def _constant_type(target: Local) -> DType:
-    return BFLOAT16 if target.dtype == "bfloat16" else ELEMENTS["int16"]
+    return ELEMENTS["bfloat16" if target.dtype == "bfloat16" else "int16"]
 
 
 def _narrowed(values: Array, dtype: DType) -> Array:
-    if dtype == BFLOAT16:
-        return values if values.dtype == BFLOAT16 else values.astype(np.float32, copy=False)
+    if is_bfloat16(dtype):
+        return values if is_bfloat16(values.dtype) else values.astype(np.float32, copy=False)
     if values.itemsize <= dtype.itemsize:
         return values
     highest = values.dtype.type(2 ** (8 * dtype.itemsize - 1) - 1)
@@ -177,7 +177,7 @@ def _narrowed(values: Array, dtype: DType) -> Array:
 
 
 def _combined(command: Arithmetic, a: Array, b: Array) -> Array:
-    floating = a.dtype == BFLOAT16
+    floating = is_bfloat16(a.dtype)
     a, b = (operand.astype(np.float32 if floating else np.int32) for operand in (a, b))
     match command.op:
         case "add":
@@ -194,7 +194,7 @@ def _combined(command: Arithmetic, a: Array, b: Array) -> Array:
 
 
 def _pooled(command: Pooling, values: Array) -> Array:
-    floating = values.dtype == BFLOAT16
+    floating = is_bfloat16(values.dtype)
     if command.op == "maxpool":
         values = values.astype(np.float32) if floating else values
         return _reduced(command, values, np.maximum, -np.inf if floating else -128)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
-from poolsmith.core.dtypes import SUPPORTED
+from poolsmith.core.dtypes import DTYPE_NAMES
 from poolsmith.core.pool import Max, Mean, Norm, Pool
 from poolsmith.core.windows import Sliding, same_pads
 from poolsmith.rewrite.steps import Pads
@@ -100,7 +100,7 @@ MEASURES: dict[str, Measure] = {
         "the reduction", lambda s: _REDUCTIONS[type(s.pool.reduction)], (*_REDUCTIONS.values(),)
     ),
     "norm": Measure("the kind of norm", Subject.norm, ("plain", "rms", "other")),
-    "dtype": Measure("the dtype", lambda s: s.pool.dtype.name, tuple(d.name for d in SUPPORTED)),
+    "dtype": Measure("the dtype", lambda s: s.pool.dtype.name, DTYPE_NAMES),
     "rank": Measure("the number of pooled axes", lambda s: len(s.kernel)),
     "batch": Measure("the batch size", lambda s: s.pool.shape[0]),
     "size": Measure("the longest pooled axis", lambda s: max(w.size for w in s.pool.windows)),

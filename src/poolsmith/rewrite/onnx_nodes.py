@@ -6,7 +6,7 @@ from typing import Any, Generic
 
 import numpy as np
 
-from poolsmith.core.dtypes import BFLOAT16, DType, finite_range, is_float
+from poolsmith.core.dtypes import DType, finite_range, is_bfloat16, is_float
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.pool import Max, Norm
 from poolsmith.core.quant import Quant, Rounding
@@ -182,7 +182,7 @@ def _carrier(graph: Graph, opset: int) -> DType:
     dtype = graph.inputs[0].dtype
     pools = [step for step in graph.steps if isinstance(step, steps.Pooling)]
     if is_float(dtype):
-        return _FLOAT32 if dtype == BFLOAT16 and opset < 22 else dtype
+        return _FLOAT32 if is_bfloat16(dtype) and opset < 22 else dtype
     sums = [pool for pool in pools if not isinstance(pool.reduction, Max)]
     plain = not sums and all(pool.rounding.keeps_codes for pool in pools)
     # ONNX Runtime pads no 16-bit integers.

@@ -13,12 +13,12 @@ from torch import Tensor
 from torch._prims_common import suggest_memory_format
 
 from poolsmith import kernels
-from poolsmith.core.dtypes import SUPPORTED, Array, DType, Shape
+from poolsmith.core.dtypes import DTYPE_NAMES, Array, DType, Shape, element_type
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.operations import Gradient, Operation
 from poolsmith.core.pool import Spec
 
-_DTYPES: dict[torch.dtype, DType] = {getattr(torch, dtype.name): dtype for dtype in SUPPORTED}
+_DTYPES: dict[torch.dtype, str] = {getattr(torch, name): name for name in DTYPE_NAMES}
 
 # `Tensor.numpy` would mark a tensor as never to be resized, and has no bfloat16.
 _memory_at: Any = (ctypes.c_char * sys.maxsize).from_address
@@ -27,7 +27,7 @@ _memory_at: Any = (ctypes.c_char * sys.maxsize).from_address
 def spec_of(shape: Sequence[int], dtype: torch.dtype) -> Spec:
     if dtype not in _DTYPES:
         raise PoolingError(f"dtype {dtype} cannot be pooled")
-    return Spec(tuple(shape), _DTYPES[dtype])
+    return Spec(tuple(shape), element_type(_DTYPES[dtype]))
 
 
 def is_channels_last(x: Tensor, rank: int) -> bool:

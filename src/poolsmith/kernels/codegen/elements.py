@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from poolsmith.core.dtypes import BFLOAT16, DType, element_type, is_float
+from poolsmith.core.dtypes import DType, is_bfloat16, is_float
 from poolsmith.kernels.codegen import numerics, ragged
 from poolsmith.kernels.codegen.code import Code
 from poolsmith.kernels.codegen.vector import F32, Int, Kind, Value, join, known
@@ -21,7 +21,7 @@ class Element(NamedTuple):
 
     @property
     def kind(self) -> Kind:
-        if is_float(element_type(self.dtype)):
+        if is_float(self.dtype):
             return Kind("f", max(8 * self.size, 32))
         return Kind("i" if self.dtype.kind == "i" else "u", 8 * self.size)
 
@@ -39,7 +39,7 @@ class Element(NamedTuple):
         if not self.dtype.isnative:
             raw = raw.intrinsic("bswap")
         if self._is_half():
-            if element_type(self.dtype) == BFLOAT16:
+            if is_bfloat16(self.dtype):
                 return numerics.from_bfloat16(raw)
             return numerics.from_float16(raw, code.machine)
         return raw.bits_as(self.kind)
@@ -50,7 +50,7 @@ class Element(NamedTuple):
         value = value.cast(self.kind)
         if not self._is_half():
             raw = value.bits_as(self._stored_kind())
-        elif element_type(self.dtype) == BFLOAT16:
+        elif is_bfloat16(self.dtype):
             raw = numerics.to_bfloat16(value)
         else:
             raw = numerics.to_float16(value, code.machine)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from poolsmith.core.dtypes import BFLOAT16, Array, finite_range, is_float, working_float
+from poolsmith.core.dtypes import Array, finite_range, is_float, working_float
 from poolsmith.core.pool import Max, Norm, Pool
 from poolsmith.kernels.arrays import Layout
 from poolsmith.kernels.codegen.elements import Element
@@ -29,7 +29,7 @@ from poolsmith.kernels.window.tiling import SLACK, Tiler
 from poolsmith.kernels.window.widths import fitted
 
 MOST_SCRATCH = 2 << 20
-_NAN_CODES = {np.dtype(np.float16): 2**10 - 1, BFLOAT16: 2**7 - 1}
+_NAN_CODES = {"float16": 2**10 - 1, "bfloat16": 2**7 - 1}
 _PREFETCH_BYTES = 4096
 _CACHED_INPUT = 1 << 20  # a smaller input gains nothing from prefetching
 
@@ -131,8 +131,8 @@ def _arithmetic(pool: Pool, dims: Sequence[Dim], forms: Sequence[Form], totals: 
     reduction, rounding, kind = pool.reduction, pool.rounding, Element(pool.dtype).kind
     rescales = (rounding.input_zero, rounding.ratio, rounding.output_zero) != (0, 1, 0)
     plain_max = reduction == Max("propagate") and pool.numbering is None and pool.limits is None
-    if plain_max and pool.dtype in _NAN_CODES:
-        return Arithmetic(reduction, I16, nans=_NAN_CODES[pool.dtype])
+    if plain_max and pool.dtype.itemsize == 2 and is_float(pool.dtype):
+        return Arithmetic(reduction, I16, nans=_NAN_CODES[pool.dtype.name])
     key = index = None
     quotient: Kind | None
     if isinstance(reduction, Max):
