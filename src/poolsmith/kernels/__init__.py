@@ -62,7 +62,7 @@ def prepare(
         (make,) = makers
 
         def single(*arrays: Array) -> tuple[Array, ...]:
-            step(*arrays, result := make())
+            step(*arrays, result := make(arrays[0]))
             return (result,)
 
         return single

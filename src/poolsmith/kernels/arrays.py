@@ -17,7 +17,7 @@ from poolsmith.core.errors import PoolingError
 DATA_OFFSET = object.__basicsize__
 LINE = 64
 _PAGE = 4096
-_WORTH_ALIGNING = 1 << 15
+_WORTH_ALIGNING = 1 << 18  # it takes a microsecond
 
 
 class Layout(NamedTuple):
@@ -82,25 +82,25 @@ def _too_large(layout: Layout) -> PoolingError:
     )
 
 
-def _aligned(layout: Layout, nbytes: int) -> Array:
+def aligned(layout: Layout, nbytes: int, beside: Array | None = None) -> Array:
     try:
         room = np.empty(nbytes + _PAGE, np.uint8)
     except MemoryError:
         raise _too_large(layout) from None
-    # Large inputs start where a page does. Half a page away, the processor does not mistake
-    # their loads for reads of this array's latest stores, whose low address bits would match.
-    start = (_PAGE // 2 - address(room)) % _PAGE
+    # A little behind the input within a page: the processor holds back a load whose low address
+    # bits match those of a recent store.
+    wanted = 0 if beside is None else address(beside) // LINE * LINE - _PAGE // 8
+    start = (wanted - address(room)) % _PAGE
     return np.ndarray(layout.shape, layout.dtype, room, start, layout.strides)
 
 
-def allocator(layout: Layout) -> Callable[[], Array]:
-    """A maker of new arrays with a packed layout; large ones start on a cache line."""
+def allocator(layout: Layout) -> Callable[..., Array]:
+    """A maker of new arrays with a packed layout. It may be given the array that will be read."""
     if math.prod(max(length, 1) for length in layout.shape) >= 2**60:
         raise _too_large(layout)
     if layout.nbytes > _memory_bytes():
         raise _too_large(layout)
     if layout.nbytes >= _WORTH_ALIGNING and not layout.dtype.hasobject:
-        return partial(_aligned, layout, layout.nbytes)
+        return partial(aligned, layout, layout.nbytes)
     strides = layout.strides if layout.nbytes else None
-    new: Callable[..., Array] = np.ndarray
-    return partial(new, layout.shape, layout.dtype, None, 0, strides)
+    return lambda beside=None: np.ndarray(layout.shape, layout.dtype, None, 0, strides)

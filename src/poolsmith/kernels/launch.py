@@ -13,9 +13,9 @@ import numpy as np
 from llvmlite import ir
 
 from poolsmith.core.cache import BoundedCache
-from poolsmith.core.dtypes import Array, Shape
+from poolsmith.core.dtypes import Array
 from poolsmith.kernels import threads
-from poolsmith.kernels.arrays import DATA_OFFSET, LINE, Layout, address, allocator
+from poolsmith.kernels.arrays import DATA_OFFSET, LINE, Layout, address, aligned
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.machine import Loaded, Machine
 from poolsmith.kernels.codegen.python import builtin, c_function
@@ -171,8 +171,8 @@ _scratch = _Scratch()
 
 
 def new_scratch(size: int) -> Array:
-    shape: Shape = (max(size, 1 << 16),)
-    return allocator(Layout(shape, (1,), np.dtype(np.uint8)))()
+    size = max(size, 1 << 16)
+    return aligned(Layout((size,), (1,), np.dtype(np.uint8)), size)
 
 
 class Launch:

@@ -17,6 +17,7 @@ from poolsmith.kernels.pooling import Step
 from poolsmith.kernels.window.recipe import N
 
 _CLEAR_AHEAD = 2048  # bytes cleared at a time, so that they are still cached when values land
+_READ_AHEAD = 256  # values
 _BURST = 4  # values placed in one turn of the loop
 
 
@@ -88,6 +89,8 @@ class _Task:
             if self._kernel.digit_loops:
                 self._decode(first, (*at, position))
                 return cleared
+            for address, stride in zip(first[:2], loop.strides, strict=False):
+                self._code.prefetch(address + stride * _READ_AHEAD)
             for number in range(count):
                 cleared = self._place(_advanced(first, loop, number), cleared[0])
             return cleared
@@ -155,6 +158,7 @@ class _Task:
         for begin, end, lanes in ((first, bulk, LINE // result.size), (bulk, last, 1)):
             fill = code.value(self._sizes.fill, result.kind, lanes)
             for address in code.loop(begin, end, lanes * result.size):
+                code.prefetch(address + 2 * _CLEAR_AHEAD)
                 result.store(code, address, fill)
 
 

@@ -21,10 +21,23 @@ class _Tap(NamedTuple):
     leads: bool
 
 
+def is_inner(step: Pass, across: Sequence[int], at: Sequence[Int]) -> Condition:
+    """Whether a band lies within its tile, and its windows have no padding and whole divisors."""
+    tests = []
+    for number in across:
+        axis, rows = step.tile.axes[number], step.stage.band if number == across[-1] else 1
+        (start, length), first, last = step.runs[number], at[number], at[number] + (rows - 1)
+        tests += [rows == 1 or last < start + length, axis.is_inside(first), axis.is_inside(last)]
+        tests.append(not axis.form.divides or axis.is_counted(first, rows))
+    return every(*tests)
+
+
 class Band:
     """The windows at `at` along the `across` dimensions, and the next few along the last."""
 
-    def __init__(self, step: Pass, across: Sequence[int], at: Sequence[Int]) -> None:
+    def __init__(self, step: Pass, across: Sequence[int], at: Sequence[Int], inner: bool) -> None:
+        """`inner` promises what `is_inner` tests."""
+        self.inner = inner
         self._step, self._across, self._at = step, across, at
         self._rows, self._reducer = step.stage.band, step.tile.reducer
         self._taps = [self._along(number) for number in across]
@@ -44,7 +57,7 @@ class Band:
             number = self._across[-1]
             start, length = self._step.runs[number]
             row[number] += offset
-            if not isinstance(length, int) or length % self._rows:
+            if not self.inner and (not isinstance(length, int) or length % self._rows):
                 row[number] = smaller(row[number], start + (length - 1))
         return rows
 
@@ -94,10 +107,10 @@ class Band:
         start, taps = axis.start(output), []
         for tap in range(form.kernel + (rows - 1) * form.stride):
             cell, leads = tap * form.dilation, tap >= form.kernel - form.stride
-            low = (axis.start(0) + cell >= 0) is True or start + cell >= 0
+            low = self.inner or (axis.start(0) + cell >= 0) is True or start + cell >= 0
             last = axis.start(axis.extent.count - (rows if exact else 1)) + cell
             always = (last < size) is True and (exact or tap < form.kernel)
-            high = always or start + cell < stop
+            high = self.inner or always or start + cell < stop
             position = select(low, select(high, start + cell, stop - 1), 0)
             # The nearest cell is in the window anyway, and a maximum may see a cell twice.
             if self._reducer.is_max and form.dilation == 1:

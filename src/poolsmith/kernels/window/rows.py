@@ -4,7 +4,7 @@ A row is chosen by its position along every other dimension. Within it, position
 from the start of the whole row, not of the tile.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple, Protocol
 
 from poolsmith.kernels.arrays import LINE
@@ -57,7 +57,8 @@ class Readable(Protocol):
 
 
 class Writable(Protocol):
-    def writer(self, at: Sequence[Int]) -> Writer: ...
+    def writer(self, at: Sequence[Int], whole: Container[int] = ()) -> Writer:
+        """Along the `whole` dimensions, the row's divisor is known to be the kernel's length."""
 
 
 class Tile:
@@ -151,7 +152,7 @@ class Partials:
         place = self.place(at)
         return lambda position, lanes, count=None: self._tile.load(place + position, lanes)
 
-    def writer(self, at: Sequence[Int]) -> Writer:
+    def writer(self, at: Sequence[Int], whole: Container[int] = ()) -> Writer:
         place = self.place(at)
         return lambda position, partial, columns=None, count=None: self._tile.store(
             place + position, partial
@@ -167,10 +168,10 @@ class Output:
         kernels = [axis.form.kernel for axis in tile.axes if axis.form.divides]
         self._usual = self._divisor(kernels) if all(kernels) else ()
 
-    def writer(self, at: Sequence[Int]) -> Writer:
+    def writer(self, at: Sequence[Int], whole: Container[int] = ()) -> Writer:
         tile, reducer = self._tile, self._tile.reducer
         rows = [tile.array_row(number, at) for number in range(1, len(tile.recipe.elements))]
-        divisor_at = self._row_divisors(at)
+        divisor_at = self._row_divisors(at, whole)
         first_index = self._row_index(at) if self._arithmetic.index_kind else 0
 
         def write(
@@ -197,20 +198,26 @@ class Output:
             return ()
         return self._tile.reducer.divisor([self._tile.sizes.divisor, *counts])
 
-    def _row_divisors(self, at: Sequence[Int]) -> Callable[[Columns | None, int], State]:
+    def _row_divisors(
+        self, at: Sequence[Int], whole: Container[int]
+    ) -> Callable[[Columns | None, int], State]:
         """Most windows share a divisor, which is prepared ahead of the loops."""
         code, form = self._tile.code, self._tile.row.form
-        varying = [(a, o) for o, a in zip(at, self._tile.axes, strict=False) if a.form.divides]
+        outer = enumerate(zip(self._tile.axes, at, strict=False))
+        varying = [(n in whole, axis, output) for n, (axis, output) in outer if axis.form.divides]
+
+        def outer_counts() -> list[Int]:
+            return [a.form.kernel if full else a.divisor(o) for full, a, o in varying]
+
         if not form.divides:
-            usual = bool(self._usual) and every(*(a.is_counted(o) for a, o in varying))
+            usual = bool(self._usual) and every(
+                *(full or a.is_counted(o) for full, a, o in varying)
+            )
             shared = code.branch(
-                usual,
-                lambda: self._usual,
-                lambda: self._divisor([axis.divisor(output) for axis, output in varying]),
-                likely=True,
+                usual, lambda: self._usual, lambda: self._divisor(outer_counts()), likely=True
             )
             return lambda columns, lanes: shared
-        counts = [axis.divisor(output) for axis, output in varying]
+        counts = outer_counts()
         # As a value, so that even a kernel of 1 gives a divisor like those of the borders.
         inner = self._divisor([*counts, code.value(form.kernel or 1)])
 

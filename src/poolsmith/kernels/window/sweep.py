@@ -5,6 +5,7 @@ network and writes a vector to each output row. Along the row a vector holds nei
 along any other dimension it holds a piece of the row at one position.
 """
 
+from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -12,7 +13,7 @@ from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.ragged import first_lanes
 from poolsmith.kernels.codegen.vector import Int, clamp, every, join, select, smaller
 from poolsmith.kernels.window.across import Pass
-from poolsmith.kernels.window.band import Band
+from poolsmith.kernels.window.band import Band, is_inner
 from poolsmith.kernels.window.network import Term, network
 from poolsmith.kernels.window.rows import regular_columns
 
@@ -24,15 +25,22 @@ _LONGEST_TAIL = 9
 def sweep(step: Pass) -> None:
     tile, (*across, swept) = step.tile, step.stage.dims
     along_row = swept == len(tile.axes) - 1
-    leaps = {} if along_row else {swept: None}
-    for at in step.rows(leaps | dict.fromkeys(across[-1:], step.stage.band)):
-        band = Band(step, across, at)
+
+    def emit(at: Sequence[Int], inner: bool) -> None:
+        band = Band(step, across, at, inner)
         if along_row:
             _Sweep(step, band, None, step.stage.pixels * tile.pixel).emit()
-            continue
+            return
         start, length = (bound * tile.pixel for bound in step.runs[-1])
         for position in tile.code.cover(start, length, step.stage.pixels):
             _Sweep(step, band, position, step.stage.pixels).emit()
+
+    # Borders cost a sum masks and divisors, so once sizes are hot they get code of their own.
+    apart = isinstance(tile.row.extent.size, int) and not tile.reducer.is_max
+    leaps: dict[int, int | None] = {} if along_row else {swept: None}
+    for at in step.rows(leaps | dict.fromkeys(across[-1:], step.stage.band)):
+        inner = apart and is_inner(step, across, at)
+        tile.code.branch(inner, partial(emit, at, True), partial(emit, at, False), likely=True)
 
 
 class _Moment(NamedTuple):
@@ -58,7 +66,8 @@ class _Sweep:
         self._network = network(self._axis.form, step.stage.before, self._reducer.is_max)
         self._carried = self._network.carried(self._pixels)
         self._rows = band.outputs()
-        self._writers = [step.sink.writer(row) for row in self._rows] if column is None else []
+        self._writer = partial(step.sink.writer, whole=step.stage.dims[:-1] if band.inner else ())
+        self._writers = list(map(self._writer, self._rows)) if column is None else []
 
     def emit(self) -> None:
         code, axis, pixels = self._code, self._axis, self._pixels
@@ -162,7 +171,7 @@ class _Sweep:
                 self._writers[number](output * tile.pixel, result, columns, count)
             else:
                 at = [*row[: self._number], output, *row[self._number + 1 :]]
-                self._step.sink.writer(at)(self._column, result)
+                self._writer(at)(self._column, result)
 
     def _blank(self) -> State:
         return self._reducer.identity(self._lanes) * len(self._rows)
