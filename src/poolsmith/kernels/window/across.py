@@ -85,7 +85,8 @@ class Pass:
         lanes = self.stage.pixels
         dense = all(element.dense for element in self.tile.recipe.elements)
         if isinstance(length, int) and dense and len(self.tile.reducer.kinds) == 1 and lanes > 1:
-            return widest_cover(length, lanes, min(length, lanes * WIDEST))
+            native = self.tile.code.machine.vector_bits // self.tile.reducer.kinds[0].bits
+            return widest_cover(length, lanes, min(length, native * WIDEST))
         return lanes
 
     def _inner_reader(self, at: Sequence[Int]) -> Reader:

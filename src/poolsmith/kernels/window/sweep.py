@@ -32,8 +32,11 @@ def sweep(step: Pass) -> None:
             _Sweep(step, band, None, step.stage.pixels * tile.pixel).emit()
             return
         start, length = (bound * tile.pixel for bound in step.runs[-1])
-        for position in tile.code.cover(start, length, step.stage.pixels):
-            _Sweep(step, band, position, step.stage.pixels).emit()
+        lanes = step.stage.pixels
+        if step.stage.band == 1 and len(across) > 1:  # kept narrow only for a first call's sake
+            lanes = step.widened(length)
+        for position in tile.code.cover(start, length, lanes):
+            _Sweep(step, band, position, lanes).emit()
 
     # Borders cost a sum masks and divisors, so once sizes are hot they get code of their own.
     apart = isinstance(tile.row.extent.size, int) and not tile.reducer.is_max
