@@ -10,7 +10,7 @@ from onnx import helper
 
 import poolsmith as ps
 from poolsmith.models import check, legalize
-from tests.models.onnx_tools import openvino, ort
+from tests.models.onnx_tools import normal, openvino, ort, save, statuses
 
 REPORTS = Path(__file__).with_name("onnx_reports.jsonl")
 CASES = [json.loads(line) for line in REPORTS.read_text().splitlines()]
@@ -46,3 +46,27 @@ def test_runtimes_and_the_checker_agree_with_the_reference(case, opset, tmp_path
     for results in (recorded, ort(out, x), ort(out, x, optimise=True), openvino(out, x)):
         for got, expected in zip(results, want, strict=True):
             np.testing.assert_allclose(got, expected, rtol=1e-6, atol=case["atol"], strict=True)
+
+
+@pytest.mark.parametrize(
+    ("node", "opset", "status"),
+    [
+        ("y = GlobalLpPool(x)", 21, "legal"),
+        ("y = GlobalLpPool(x)", 22, "rewritten"),
+        ('y = LpPool<kernel_shape=[5,4], auto_pad="VALID">(x)', 22, "rewritten"),
+        ("y, unread = MaxPool<kernel_shape=[2,3], storage_order=1>(x)", 19, "legal"),
+        ("y, i = MaxPool<kernel_shape=[2,3], storage_order=1>(x)", 19, "rewritten"),
+    ],
+)
+def test_what_only_one_runtime_gets_right_is_rewritten(node, opset, status, tmp_path):
+    indexed, x, out = ", i " in node, normal(2, 2, 5, 4), tmp_path / "out.onnx"
+    outputs = "float[2,2,?,?] y" + ", int64[2,2,?,?] i" * indexed
+    path = save(tmp_path, f"g (float[2,2,5,4] x) => ({outputs}) {{ {node} }}", opset, 10)
+
+    report = legalize(path, "portable", out)
+
+    assert (statuses(report), statuses(check(out, "portable"))) == ([status], ["legal"])
+    want = ps.parse(report["nodes"][0]["operator"]).reference(x, return_indices=indexed)
+    for results in (ort(out, x), openvino(out, x)):
+        for got, expected in zip(results, want if indexed else [want], strict=True):
+            np.testing.assert_allclose(got, expected, rtol=1e-6, strict=True)

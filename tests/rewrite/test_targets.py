@@ -98,6 +98,27 @@ def test_limits_that_are_not_numbers(target, text, options, wanted):
     assert broken(target, text, **options) == wanted
 
 
+@pytest.mark.parametrize(
+    ("target", "text", "message"),
+    [
+        (
+            "rk3588",
+            VALID_MEAN,
+            "the divisor is the count of cells inside the input, but must be the kernel's area",
+        ),
+        (
+            "rknpu",
+            VALID_MEAN,
+            "the padding is SAME, but must be absent where the reduction is average",
+        ),
+        ("cv183x", "adaptive_max_pool(7)", "adaptive pooling with uneven windows is not supported"),
+    ],
+)
+def test_a_violation_is_one_sentence(target, text, message):
+    (violation,) = rewrite.check(ps.parse(text)._describe(IMAGE), load_target(target))
+    assert violation.message == message
+
+
 MINE = """\
 version = 1
 source = "the data sheet"
@@ -122,13 +143,19 @@ def written(tmp_path):
 def test_a_users_file_works_as_a_packaged_one(written, text):
     path, op = written(text), ps.parse("max_pool(5, 1)")
     (violation,) = rewrite.check(op._describe(IMAGE), load_target(path))
-    assert str(violation) == (
-        "the kernel's longest side is 5; the rule: the kernel's longest side is at most 3 "
-        "(the data sheet)"
+    assert (
+        str(violation) == "the kernel's longest side is 5, but must be at most 3 (the data sheet)"
     )
     graph = op.lower(path, IMAGE)
     assert [step.kernel for step in graph.steps] == [(3, 3), (3, 3)]
     assert_legal(graph, load_target(str(path)))
+
+
+def test_a_large_dilated_kernel_is_split_where_dilation_itself_is_legal(written):
+    path = written(MINE)
+    graph = ps.parse("max_pool(5, 1, dilation=2)").lower(path, IMAGE)
+    assert graph.grade.kind == "same_bytes"
+    assert_legal(graph, load_target(path))
 
 
 def test_an_extension_replaces_the_limit_on_the_same_measure_and_keeps_the_rest(written):

@@ -102,7 +102,7 @@ def _site(found: Found, node: ir.Node, opset: int) -> Site:
         None if x.shape is None else sizes(list(x.shape)),
         None if x.dtype is None else x.dtype.numpy().name,
         return_indices=any(y.uses() or y.is_graph_output() for y in node.outputs[1:]),
-        written=_written(attributes),
+        written=_written(node.op_type, attributes, opset),
         unpools=node.op_type == "MaxUnpool",
         is_global=node.op_type.startswith("Global"),
     )
@@ -119,11 +119,17 @@ def _site(found: Found, node: ir.Node, opset: int) -> Site:
     return _quantised(site, node)
 
 
-def _written(attributes: dict[str, Any]) -> Written:
+def _written(op_type: str, attributes: dict[str, Any], opset: int) -> Written:
     automatic = attributes.get("auto_pad", "NOTSET") != "NOTSET"
     pads = () if automatic else attributes.get("pads", ())
     pairs = tuple(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=False))
-    return Written(pairs or None, bool(attributes.get("ceil_mode")), automatic)
+    return Written(
+        pairs or None,
+        ceil=bool(attributes.get("ceil_mode")),
+        auto_pad=automatic,
+        storage_order=bool(attributes.get("storage_order")),
+        global_lp_opset=opset if op_type == "GlobalLpPool" else None,
+    )
 
 
 def _quantised(site: Site, node: ir.Node) -> Site:

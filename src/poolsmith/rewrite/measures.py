@@ -21,6 +21,10 @@ class Written:
     """Explicit pads, per pooled axis. By default, the least that give the windows."""
     ceil: bool = False
     auto_pad: bool = False
+    storage_order: bool = False
+    """Whether the node itself numbers its indices column by column."""
+    global_lp_opset: int | None = None
+    """The model's opset, if the node is a GlobalLpPool."""
 
 
 class Subject:
@@ -90,10 +94,23 @@ class Measure(NamedTuple):
     of: Callable[[Subject], Value | None]
     choices: tuple[Value, ...] = ()
     """Its values, unless it is a number."""
+    words: tuple[str, ...] = ()
+    """How to say each choice, where a target file's name for it would read badly."""
+
+    def word(self, value: Value) -> str:
+        if isinstance(value, bool):
+            return "used" if value else "not used"
+        return self.words[self.choices.index(value)] if self.words else str(value)
 
 
 _FLAG = (False, True)
 _REDUCTIONS = {Max: "max", Mean: "average", Norm: "lp"}
+_DIVISORS = {
+    "valid": "the count of cells inside the input",
+    "kernel": "the kernel's area",
+    "padded": "the count of cells and pads, without ceil mode's overhang",
+    "constant": "a given number",
+}
 
 MEASURES: dict[str, Measure] = {
     "reduction": Measure(
@@ -114,15 +131,22 @@ MEASURES: dict[str, Measure] = {
         lambda s: max((w.stride for w in s.sliding if w.count > 1), default=1),
     ),
     "dilation": Measure("the dilation", lambda s: max((w.dilation for w in s.sliding), default=1)),
-    "pad": Measure("the padding", lambda s: max(map(max, s.pads), default=0)),
-    "padding": Measure("the kind of padding", Subject.padding, ("none", "same", "explicit")),
+    "pad": Measure("the largest pad", lambda s: max(map(max, s.pads), default=0)),
+    "padding": Measure(
+        "the padding",
+        Subject.padding,
+        ("none", "same", "explicit"),
+        ("absent", "SAME", "explicit"),
+    ),
     "pad_reaches_kernel": Measure(
         "a pad as large as the kernel", Subject.pad_reaches_kernel, _FLAG
     ),
     "remainder": Measure("the number of cells that the stride leaves over", Subject.remainder),
-    "divisor": Measure("the divisor", Subject.divisor, ("valid", "kernel", "padded", "constant")),
+    "divisor": Measure("the divisor", Subject.divisor, (*_DIVISORS,), (*_DIVISORS.values(),)),
     "ceil": Measure("ceil mode", lambda s: s.written.ceil, _FLAG),
     "auto_pad": Measure("auto_pad", lambda s: s.written.auto_pad, _FLAG),
+    "storage_order": Measure("storage_order=1", lambda s: s.written.storage_order, _FLAG),
+    "global_lp_opset": Measure("the opset of GlobalLpPool", lambda s: s.written.global_lp_opset),
     "adaptive": Measure(
         "adaptive pooling with uneven windows", lambda s: len(s.sliding) < len(s.kernel), _FLAG
     ),

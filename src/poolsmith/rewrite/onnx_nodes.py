@@ -124,8 +124,8 @@ class _Emitter(Generic[V]):
             name, attributes = "LpPool", {"p": int(reduction.p)}
         sizes = tuple(self._graph.signatures[source][axis] for axis in step.axes)
         is_global = sizes == step.kernel and not (step.padded or step.numbering)
-        # ONNX Runtime has no global pool of float64.
-        if is_global and is_float(dtype) and dtype != _FLOAT64:
+        # ONNX Runtime has no global pool of float64, and from opset 22 no GlobalLpPool.
+        if is_global and is_float(dtype) and dtype != _FLOAT64 and name != "LpPool":
             results = ops.node(f"Global{name}", [x], attributes)
         else:
             results = ops.node(

@@ -25,13 +25,14 @@ class Condition:
     def bound(self) -> int | list[Value]:
         return list(self.allowed) if self.most is None else self.most
 
-    def __str__(self) -> str:
-        label = MEASURES[self.measure].label
+    @property
+    def wanted(self) -> str:
         if self.most is not None:
-            return f"{label} is at most {self.most}"
-        if all(isinstance(value, bool) for value in self.allowed):
-            return f"{label} is {'used' if True in self.allowed else 'not used'}"
-        return f"{label} is {' or '.join(map(str, self.allowed))}"
+            return f"at most {self.most}"
+        return " or ".join(map(MEASURES[self.measure].word, self.allowed))
+
+    def __str__(self) -> str:
+        return f"{MEASURES[self.measure].label} is {self.wanted}"
 
 
 @dataclass(frozen=True)
@@ -43,9 +44,12 @@ class Limit:
     when: tuple[Condition, ...] = ()
     confirmed: bool = True
 
+    @property
+    def where(self) -> str:
+        return f" where {' and '.join(map(str, self.when))}" if self.when else ""
+
     def __str__(self) -> str:
-        where = " and ".join(map(str, self.when))
-        return f"{self.condition}{f' where {where}' if where else ''}"
+        return f"{self.condition}{self.where}"
 
 
 @dataclass(frozen=True)
@@ -57,12 +61,12 @@ class Violation:
 
     @property
     def message(self) -> str:
-        label = MEASURES[self.limit.condition.measure].label
+        condition, where = self.limit.condition, self.limit.where
+        measure = MEASURES[condition.measure]
         if isinstance(self.value, bool):
-            where = " and ".join(map(str, self.limit.when))
-            verdict = "not supported" if self.value else "required"
-            return f"{label} is {verdict}{f' where {where}' if where else ''}"
-        return f"{label} is {self.value}; the rule: {self.limit}"
+            return f"{measure.label} is {'not supported' if self.value else 'required'}{where}"
+        value = measure.word(self.value)
+        return f"{measure.label} is {value}, but must be {condition.wanted}{where}"
 
     def as_json(self) -> dict[str, Any]:
         return {

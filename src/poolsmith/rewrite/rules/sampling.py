@@ -77,7 +77,7 @@ def phases(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
     if (
         not dilated
         or pool.numbering is not None
-        or not trouble.about("dilation", "pad_reaches_kernel")
+        or not trouble.about("dilation", "pad_reaches_kernel", "kernel_area", *SIDES)
     ):
         return
     n = dilated[0]
