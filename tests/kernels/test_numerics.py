@@ -87,3 +87,10 @@ def test_a_nan_is_noticed_in_every_position(dtype, width):
         assert np.isnan(ps.max_pool(x, 2, 1)[-1]).any()
         assert ps.max_pool(x, 2, 1, return_indices=True)[1][-1].max() >= cell[0] * width + cell[1]
         assert np.isnan(ps.global_max_pool(x)[-1]).all()
+
+
+@pytest.mark.parametrize("text", ["max_pool(3, 2, 1)", "max_pool(11, 1)", "adaptive_max_pool(2)"])
+def test_a_maximum_has_the_sign_of_the_zero_at_its_index(text):
+    x = np.random.default_rng(0).choice(np.float32([0.0, -0.0, -1, -1, -1]), (37, 41))
+    values, indices = ps.parse(text)(x, return_indices=True)
+    assert values.tobytes() == x.ravel()[indices].tobytes()

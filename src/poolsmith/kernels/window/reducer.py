@@ -88,11 +88,14 @@ class Reducer:
         """`in_order` promises that `a` holds a cell, and wins a tie."""
         if self.arithmetic.key is None:
             return tuple(map(self._merged, a, b))
-        wins = b[0] > a[0]
+        wins, tied = b[0] > a[0], a[0]
         if not in_order:
-            wins |= b[0].equals(a[0]) & (b[1] < a[1])
+            earlier = b[0].equals(a[0]) & (b[1] < a[1])
+            wins |= earlier
+            if self._is_float:  # -0.0 ties with 0.0, and the value must be the index's own
+                tied = select(earlier, b[0], a[0])
         if not self._careful:
-            return larger(a[0], b[0]), select(wins, b[1], a[1])
+            return larger(tied, b[0]), select(wins, b[1], a[1])
         wins |= b[0].is_nan() & (~a[0].is_nan() | (b[1] > a[1]))
         return select(wins, b[0], a[0]), select(wins, b[1], a[1])
 
