@@ -1,6 +1,8 @@
 """The array functions: PyTorch's meaning, on every kind of array."""
 
 import pickle
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -176,6 +178,10 @@ def read_only(array):
         (lambda: ps.max_pool(X, 1, out=read_only(X.copy())), "read-only"),
         (lambda: ps.max_pool(X, 1, return_indices=True, out=X.copy()), "a pair"),
         (lambda: ps.max_pool(X, 1, out=[0]), "must be an array"),
+        (lambda: (ps.max_pool(X, 1), ps.max_pool(X, 1, out=())), "out has type tuple"),
+        (lambda: ps.max_pool(X, 1, out=X.astype(complex)), "out has dtype complex128"),
+        (lambda: ps.lp_pool(X, 10**400, 2), "p is too large"),
+        (lambda: ps.parse("max_pool(2)").lower("portable", (4,), dtype="f4,("), "not supported"),
         (lambda: ps.max_unpool([1.0], [4], 4), "indices holds 4, out of range"),
         (lambda: ps.max_unpool([1.0], [-1], 4), "indices holds -1"),
         (lambda: ps.max_unpool([1.0], [0.0], 4), "integer type"),
@@ -195,3 +201,12 @@ def test_a_refused_index_leaves_out_as_it_was():
     with pytest.raises(ps.PoolingError):
         ps.max_unpool([1.0, 2.0], [0, 9], 4, out=out)
     assert out.tolist() == [7] * 4
+
+
+def test_bfloat16_needs_no_earlier_import():
+    script = """
+import sys, poolsmith as ps
+assert ps.max_pool([1.0, 2.0], 2).tolist() == [2] and "ml_dtypes" not in sys.modules
+assert ps.parse("avg_pool(2)").lower("portable", (1, 1, 4, 4), dtype="bfloat16").grade
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from poolsmith.core.dtypes import Array, bfloat16, element_type, is_bfloat16
+from poolsmith.core.dtypes import Array, bfloat16, is_bfloat16
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.pool import Spec
 
@@ -69,16 +69,16 @@ def check_specs(names: Sequence[str], found: Sequence[Spec], wanted: Sequence[Sp
     for name, (shape, dtype), spec in zip(names, found, wanted, strict=True):
         if shape != spec.shape:
             raise PoolingError(f"{name} has shape {shape}: it must have shape {spec.shape}")
-        if element_type(dtype) != spec.dtype:
+        if dtype.name != spec.dtype.name:
             raise PoolingError(f"{name} has dtype {dtype}: it must have dtype {spec.dtype}")
 
 
 def as_outputs(out: Any, inputs: Sequence[Array]) -> tuple[Array, ...]:
     """Views of `out`, one array or a pair, once it is known that they can be written."""
     arrays: list[Array] = []
-    for value in out if isinstance(out, tuple | list) else (out,):
+    for value in out if isinstance(out, tuple | list) and out else (out,):
         if not hasattr(value, "__dlpack__") and not is_dask_array(value):
-            raise PoolingError(f"out holds a {type(value).__name__}: it must be an array")
+            raise PoolingError(f"out has type {type(value).__name__}: it must be an array")
         array = as_array(value, "out")
         if not array.flags.writeable:
             raise PoolingError("out is read-only: it must be writable")

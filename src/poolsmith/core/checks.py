@@ -52,7 +52,10 @@ def per_axis(name: str, value: Any, rank: int, minimum: int = 1) -> tuple[int, .
 def real(name: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, numbers.Real):
         raise PoolingError(f"{name}={value!r}: must be a number")
-    return float(value)
+    try:
+        return float(value)
+    except OverflowError:
+        raise PoolingError(f"{name} is too large: it must fit a 64-bit float") from None
 
 
 def flag(name: str, value: Any) -> bool:

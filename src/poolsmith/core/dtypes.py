@@ -40,7 +40,7 @@ def element_type(dtype: Any) -> DType:
         if is_bfloat16(named):
             return bfloat16()
         return _NUMPY_TYPES[named if named.isnative else named.newbyteorder()]
-    except (TypeError, ValueError, KeyError):
+    except (TypeError, ValueError, KeyError, SyntaxError):  # NumPy parses text with commas
         names = ", ".join(DTYPE_NAMES)
         raise PoolingError(f"dtype {dtype} is not supported: use one of {names}") from None
 
