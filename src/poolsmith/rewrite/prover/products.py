@@ -5,6 +5,7 @@ and a product of their weights. A table spans several axes only where a reshape 
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -32,17 +33,41 @@ def bounded(entries: int, bound: int = BOUND) -> None:
 
 
 class Reads(NamedTuple):
-    """Output o is `weights[o]` times `lengths[o]` positions, `paces[o]` apart from `starts[o]`."""
+    """Output o reads `lengths[o]` positions, `paces[o]` apart from `starts[o]`.
+
+    It weighs each by `weights[marks[o]]`.
+    """
 
     starts: Array
     lengths: Array
     paces: Array
+    marks: Array
     weights: Sequence[Weight]
 
     @classmethod
-    def of(cls, cells: Sequence[range], weights: Sequence[Weight]) -> "Reads":
-        starts, lengths, paces = np.array([(c.start if c else 0, len(c), c.step) for c in cells]).T
-        return cls(starts, lengths, paces, weights)
+    def of(
+        cls, count: int, read: Callable[[int], tuple[range, Weight]], even: range = range(0)
+    ) -> "Reads":
+        """The `even` outputs read alike, equally far apart, so only two of them are asked."""
+        bounded(count)
+        even = even if len(even) > 2 else range(0)
+        columns = np.empty((4, count), np.int64)
+        marks: dict[Weight, int] = {}
+        for o in itertools.chain(range(even.start), even[:2], range(even.stop, count)):
+            cells, weight = read(o)
+            mark = marks.setdefault(weight, len(marks))
+            columns[:, o] = cells.start if cells else 0, len(cells), cells.step, mark
+        if even:
+            first, second = columns[:, even[0], None], columns[:, even[1], None]
+            columns[:, even.start : even.stop] = first + (second - first) * np.arange(len(even))
+        starts, lengths, paces, numbers = columns
+        return cls(starts, lengths, paces, numbers, tuple(marks))
+
+    def gain(self) -> Weight:
+        """The most that one output's weights add up to."""
+        longest = np.zeros(len(self.weights), np.int64)
+        np.maximum.at(longest, self.marks, self.lengths)
+        return max(int(n) * weight for n, weight in zip(longest, self.weights, strict=True))
 
 
 @dataclass(frozen=True, eq=False)
@@ -97,7 +122,7 @@ class Table:
         bounded(lines.kinds[..., 0].size * max(len(models) * int(lengths.max()), len(model_of)))
         taps = np.arange(max(lengths.max(), 1))
         places = np.where(taps < lengths[:, None], starts[:, None] + taps * paces[:, None], -1)
-        table = lines._gathered(places, [reads.weights[o] for o in models], summing)
+        table = lines._gathered(places, reads.marks[models], reads.weights, summing)
         shifts = lines.anchors[..., reads.starts] - lines.anchors[..., starts[model_of]]
         table = table.moved(lambda array: array[..., model_of])
         table = replace(table, anchors=np.where(table.kinds < 0, 0, table.anchors + shifts))
@@ -111,15 +136,17 @@ class Table:
         ends = reads.starts + np.maximum(reads.lengths - 1, 0) * reads.paces
         first, last = stretches[reads.starts], stretches[ends]
         place = np.where(first == last, first, -1 - reads.starts)
-        return classes(np.stack([place, reads.lengths, reads.paces, _marks(reads.weights)], 1))
+        return classes(np.stack([place, reads.lengths, reads.paces, reads.marks], 1))
 
-    def _gathered(self, places: Array, weights: Sequence[Weight], summing: bool) -> "Table":
+    def _gathered(
+        self, places: Array, marks: Array, weights: Sequence[Weight], summing: bool
+    ) -> "Table":
         """Along the last axis, output o combines `places[o]`, in which -1 is no place."""
         kinds = np.where(places < 0, -1, self.kinds[..., places])
         anchors = self.anchors[..., places]
         lowest = np.where(kinds < 0, np.iinfo(np.int64).max, anchors).min(-1)
         offsets = np.where(kinds < 0, 0, anchors - lowest[..., None])
-        marks = np.broadcast_to(_marks(weights), lowest.shape)
+        marks = np.broadcast_to(marks, lowest.shape)
         keys = np.concatenate([kinds, offsets, marks[..., None]], -1).reshape(lowest.size, -1)
         firsts, inverse = classes(keys)
         sizes = np.array([*(len(pattern.cells) for pattern in self.patterns), 0])
@@ -129,7 +156,7 @@ class Table:
             at = np.unravel_index(first, lowest.shape)
             parts = zip(kinds[at].tolist(), offsets[at].tolist(), strict=True)
             rows = (self.patterns[kind].moved(o) for kind, o in parts if kind >= 0)
-            patterns.append(added(rows, summing=summing).scaled(weights[at[-1]]))
+            patterns.append(added(rows, summing=summing).scaled(weights[int(marks[at])]))
         result = np.where((kinds < 0).all(-1), -1, inverse.reshape(lowest.shape))
         return Table(lowest, result, tuple(patterns))
 
@@ -214,14 +241,11 @@ def joined(tables: Sequence[Table], axes: Iterable[int], shape: Shape) -> Table:
     return functools.reduce(Table.times, [*tables, *extra])
 
 
-def _marks(weights: Sequence[Weight]) -> Array:
-    """Equal integers for equal weights."""
-    distinct: dict[tuple[int, int], int] = {}
-    return np.array([distinct.setdefault(w.as_integer_ratio(), len(distinct)) for w in weights])
-
-
 def classes(keys: Array) -> tuple[Array, Array]:
     """For the rows of a matrix: the first of each distinct one, and each row's class."""
-    rows = np.ascontiguousarray(keys).view(np.dtype((np.void, keys.shape[1] * keys.itemsize)))
+    # Sorting rows is slow, and most are like the one before.
+    changes = np.concatenate([[True], (keys[1:] != keys[:-1]).any(1)])
+    heads = np.flatnonzero(changes)
+    rows = np.ascontiguousarray(keys[heads]).view((np.void, keys.shape[1] * keys.itemsize))
     _, firsts, inverse = np.unique(rows.ravel(), return_index=True, return_inverse=True)
-    return firsts, inverse
+    return heads[firsts], inverse[np.cumsum(changes) - 1]

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
@@ -9,11 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from poolsmith.core.dtypes import DType, finite_range, is_float, working_float
+from poolsmith.core.dtypes import Array, DType, finite_range, is_float, working_float
 from poolsmith.core.pool import Max, Norm, Pool, Reduction, Spec
 from poolsmith.core.quant import Rounding
+from poolsmith.core.windows import Sliding, Windows, ceil_div
 from poolsmith.rewrite import steps
 from poolsmith.rewrite.prover.products import Reads, UndecidedError, bounded
+from poolsmith.rewrite.prover.rows import Weight
 from poolsmith.rewrite.prover.unions import Union, concatenated
 
 
@@ -38,8 +41,6 @@ class Constant(NamedTuple):
 
 
 History = tuple[Act, ...]
-Table = Sequence[tuple[range, int]]
-"""For each output along an axis: the cells that it reads, and its divisor."""
 
 SUM = Act("sum")
 
@@ -76,7 +77,7 @@ class Trace:
             _add(touched, constant._replace(untouched=False), union)
         return replace(self, constants=touched, histories=frozenset(histories))
 
-    def taken(self, positions: Sequence[Sequence[int]]) -> "Trace":
+    def taken(self, positions: Sequence[range | Array]) -> "Trace":
         def take(union: Union) -> Union:
             for axis, kept in enumerate(positions):
                 union = union.taken(axis, kept)
@@ -84,15 +85,15 @@ class Trace:
 
         return self.mapped(take)
 
-    def filled(self, value: float, kept: Sequence[Sequence[bool]]) -> "Trace":
+    def filled(self, value: float, kept: Mapping[int, Array]) -> "Trace":
         """With a constant at every position that is not `kept` along all axes."""
         constants, shape = dict(self.constants), self.spec.shape
         inside = Union.addresses(shape, [0] * len(shape))
-        for axis, mask in enumerate(kept):
-            if not all(mask):
-                outside = inside.taken(axis, [-keep for keep in mask])
+        for axis, mask in kept.items():
+            if not mask.all():
+                outside = inside.taken(axis, np.where(mask, -1, 0))
                 _add(constants, Constant(_text(value, self.spec.dtype)), outside)
-                inside = inside.taken(axis, [keep - 1 for keep in mask])
+                inside = inside.taken(axis, np.where(mask, 0, -1))
         return replace(self, constants=constants)
 
 
@@ -107,9 +108,10 @@ def followed(step: steps.Step, inputs: Sequence[Trace], output: Spec, summing: b
         case steps.Slice(cuts):
             return x.taken([range(n)[slice(*cut)] for n, cut in zip(shape, cuts, strict=True)])
         case steps.Pad(pads, value):
+            bounded(max(output.shape))
             spans = [range(-b, n + a) for n, (b, a) in zip(shape, pads, strict=True)]
-            inside = [[0 <= p < n for p in span] for n, span in zip(shape, spans, strict=True)]
-            return x.taken(spans).filled(value, inside)
+            inside = [np.pad(np.ones(n, bool), pair) for n, pair in zip(shape, pads, strict=True)]
+            return x.taken(spans).filled(value, dict(enumerate(inside)))
         case steps.Concat(axis):
             return _concatenated([part.settled() for part in inputs], axis)
         case steps.Pooling():
@@ -119,8 +121,8 @@ def followed(step: steps.Step, inputs: Sequence[Trace], output: Spec, summing: b
                 if len(vector) == 1:
                     x = x.mapped(functools.partial(Union.times, weight=vector[0]))
                 else:
-                    own = [range(o, o + 1) for o in range(len(vector))]
-                    x = _combined(x, axis, Reads.of(own, vector), summing)
+                    own = [(range(o, o + 1), factor) for o, factor in enumerate(vector)]
+                    x = _combined(x, axis, Reads.of(len(own), own.__getitem__), summing)
             return x.then(SUM)
         case steps.Power() if x.spec.dtype == working_float(x.spec.dtype):
             return _raised(x, step.p, step.absolute, step.root)
@@ -131,54 +133,63 @@ def followed(step: steps.Step, inputs: Sequence[Trace], output: Spec, summing: b
 
 def of_pool(pool: Pool) -> Trace:
     """What the source computes."""
-    bounded(max(windows.count for windows in pool.windows))
-    tables = {
-        axis: [(windows.cells(o), windows.divisor(o)) for o in range(windows.count)]
-        for axis, windows in zip(pool.axes, pool.windows, strict=True)
-    }
-    x = _pooled(Trace.of_input(pool.inputs[0]), tables, pool.divisor, pool.reduction, pool.rounding)
+    divides = not isinstance(pool.reduction, Max) and pool.divisor is None
+    reads = {a: _source_reads(w, divides) for a, w in zip(pool.axes, pool.windows, strict=True)}
+    x = _pooled(Trace.of_input(pool.inputs[0]), reads, pool.divisor, pool.reduction, pool.rounding)
     x = _clamped(x, pool.limits)
     if pool.empty is None:
         return x
-    kept = [[bool(c) for c, _ in tables[a]] if a in tables else [] for a in range(len(pool.shape))]
-    x = x.filled(pool.empty, kept)
+    x = x.filled(pool.empty, {axis: read.lengths > 0 for axis, read in reads.items()})
     if pool.brink is None:
         return x
-    brinks = {axis: w.at_brink() for axis, w in zip(pool.axes, pool.windows, strict=True)}
-    others = [
-        [-1 if o in brinks.get(axis, ()) else o for o in range(length)]
-        for axis, length in enumerate(pool.output_shape)
-    ]
-    return x.taken(others).filled(pool.brink, [[o >= 0 for o in line] for line in others])
+    others = [np.arange(length) for length in pool.output_shape]
+    for axis, windows in zip(pool.axes, pool.windows, strict=True):
+        others[axis][windows.at_brink()] = -1
+    return x.taken(others).filled(pool.brink, {axis: others[axis] >= 0 for axis in pool.axes})
+
+
+def _source_reads(w: Windows, divides: bool) -> Reads:
+    def read(output: int) -> tuple[range, Weight]:
+        return w.cells(output), Fraction(1, max(w.divisor(output), 1)) if divides else 1
+
+    if not isinstance(w, Sliding):
+        return Reads.of(w.count, read)
+    low, high = max(w.counted[0], 0), min(w.counted[1], w.size)
+    first, last = ceil_div(low + w.before, w.stride), (high + w.before - w.span) // w.stride
+    return Reads.of(w.count, read, range(max(first, 0), min(last + 1, w.count)))
+
+
+def _step_reads(step: steps.Pooling, n: int, size: int) -> Reads:
+    """Worked out from the step's attributes alone, and not as the source's are."""
+    (before, after), stride, dilation = step.pads[n], step.stride[n], step.dilation[n]
+    span = (step.kernel[n] - 1) * dilation + 1
+    starts = range(-before, size + after - span + 1, stride)
+    divides = not isinstance(step.reduction, Max) and isinstance(step.divisor, str)
+
+    def read(output: int) -> tuple[range, Weight]:
+        start = starts[output]
+        cells = range(start if start >= 0 else start % dilation, min(start + span, size), dilation)
+        divisor = step.kernel[n] if step.divisor == "kernel" else max(len(cells), 1)
+        return cells, Fraction(1, divisor) if divides else 1
+
+    inside = range(bisect_left(starts, 0), bisect_right(starts, size - span))
+    return Reads.of(len(starts), read, inside)
 
 
 def _step_pooled(x: Trace, step: steps.Pooling, summing: bool) -> Trace:
-    tables = {}
-    for n, axis in enumerate(step.axes):
-        size, (before, after), dilation = x.spec.shape[axis], step.pads[n], step.dilation[n]
-        span = (step.kernel[n] - 1) * dilation + 1
-        starts = range(-before, size + after - span + 1, step.stride[n])
-        bounded(len(starts))
-        firsts = (start if start >= 0 else start % dilation for start in starts)
-        cells = [
-            range(f, min(s + span, size), dilation) for f, s in zip(firsts, starts, strict=True)
-        ]
-        tables[axis] = [(c, step.kernel[n] if step.divisor == "kernel" else len(c)) for c in cells]
+    reads = {axis: _step_reads(step, n, x.spec.shape[axis]) for n, axis in enumerate(step.axes)}
     given = step.divisor if isinstance(step.divisor, int) else None
     if isinstance(step.reduction, Max) == summing:
         single = summing and math.prod(step.kernel) == 1 and step.reduction == Max()
         if step.padded or not (single and step.rounding.keeps_codes):
             raise UndecidedError("it mixes maxima with sums")
-        kept = [
-            [c[0] for c, _ in tables[a]] if a in tables else range(n)
-            for a, n in enumerate(x.spec.shape)
-        ]
+        kept = [reads[a].starts if a in reads else range(n) for a, n in enumerate(x.spec.shape)]
         return _clamped(x.taken(kept), step.limits)
-    return _clamped(_pooled(x, tables, given, step.reduction, step.rounding), step.limits)
+    return _clamped(_pooled(x, reads, given, step.reduction, step.rounding), step.limits)
 
 
 def _pooled(
-    x: Trace, tables: Mapping[int, Table], given: int | None, reduction: Reduction, how: Rounding
+    x: Trace, reads: Mapping[int, Reads], given: int | None, reduction: Reduction, how: Rounding
 ) -> Trace:
     dtype, summing = x.spec.dtype, not isinstance(reduction, Max)
     lowest = -math.inf if is_float(dtype) else finite_range(dtype)[0]
@@ -190,11 +201,9 @@ def _pooled(
         x = _raised(x, reduction.p, reduction.absolute, root=False)
         x = x.mapped(functools.partial(Union.times, weight=Fraction(reduction.gain)))
     gain = Fraction(1, abs(given or 1))
-    for axis, table in tables.items():
-        divides = summing and given is None
-        weights = [Fraction(1, max(divisor, 1)) if divides else 1 for _, divisor in table]
-        x = _combined(x, axis, Reads.of([cells for cells, _ in table], weights), summing)
-        gain *= max(len(cells) * w for (cells, _), w in zip(table, weights, strict=True))
+    for axis, read in reads.items():
+        x = _combined(x, axis, read, summing)
+        gain *= read.gain()
     if isinstance(reduction, Max):
         x = x.then(Act("max", reduction.nan if is_float(dtype) else None))
         return x if how.keeps_codes else x.then(Act("rescale", how))

@@ -4,12 +4,13 @@ import functools
 import itertools
 import math
 import operator
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from poolsmith.core.dtypes import Shape
+from poolsmith.core.dtypes import Array, Shape
 from poolsmith.rewrite.prover.products import Product, Reads, Table, bounded, classes, joined
 from poolsmith.rewrite.prover.rows import Row, Weight, added
 
@@ -52,17 +53,19 @@ class Union:
             [rest.times([t.combined(axis, reads, summing=summing)]) for rest, t in parts],
         )
 
-    def taken(self, axis: int, positions: Sequence[int]) -> "Union":
+    def taken(self, axis: int, positions: range | Array) -> "Union":
         """These positions along an axis; one outside it holds nothing."""
-        if positions == range(self.shape[axis]):
-            return self
-        at = np.array(positions, np.int64)
-        inside = (at >= 0) & (at < self.shape[axis])
+        if isinstance(positions, range):
+            if positions == range(self.shape[axis]):
+                return self
+            positions = np.arange(positions.start, positions.stop, positions.step)
+        inside = (positions >= 0) & (positions < self.shape[axis])
+        at = positions * inside
         mask = inside.reshape(_with((1,) * len(self.shape), axis, len(at)))
         products = []
         for product in self.products:
             rest, table = product.split([axis], self.shape)
-            table = table.moved(functools.partial(np.take, indices=at * inside, axis=axis))
+            table = table.moved(functools.partial(np.take, indices=at, axis=axis))
             products.append(rest.times([replace(table, kinds=np.where(mask, table.kinds, -1))]))
         return self._of(_with(self.shape, axis, len(at)), products)
 
@@ -101,20 +104,36 @@ class Union:
 
 
 def concatenated(parts: Sequence[Union], axis: int) -> Union:
-    lengths = [part.shape[axis] for part in parts]
-    shape = _with(parts[0].shape, axis, sum(lengths))
-    if all(len(part.products) == 1 for part in parts):
-        # Pieces that agree on every other axis stay one product.
-        shared, rests = _factored([part.products[0] for part in parts], but=axis)
-        if all(table.axes <= {axis} for rest in rests for table in rest.tables):
-            pairs = zip(rests, parts, strict=True)
-            tables = [rest.absorbed(joined(rest.tables, [axis], p.shape)) for rest, p in pairs]
-            return Union._of(shape, [Product(shared).times([_end_to_end(tables, axis)])])
-    starts = itertools.accumulate(lengths, initial=0)
-    placed = (
-        p.taken(axis, range(-s, shape[axis] - s)) for p, s in zip(parts, starts, strict=False)
-    )
-    return functools.reduce(Union.plus, placed)
+    ends = [0, *itertools.accumulate(part.shape[axis] for part in parts)]
+    shape = _with(parts[0].shape, axis, ends[-1])
+    products: list[Product] = []
+    for layer in _layers(parts, axis):
+        places = np.concatenate([np.arange(ends[n], ends[n + 1]) for n in layer])
+        shared, rests = _factored(list(layer.values()), but=axis)
+        tables = [
+            rest.absorbed(joined(rest.tables, [axis], parts[n].shape))
+            for n, rest in zip(layer, rests, strict=True)
+        ]
+        whole = Product(shared).times([_end_to_end(tables, axis)])
+        positions = np.full(ends[-1], -1)
+        positions[places] = np.arange(len(places))
+        packed = Union._of(_with(shape, axis, len(places)), [whole])
+        products += packed.taken(axis, positions).products
+    return Union(shape, tuple(products))
+
+
+def _layers(parts: Sequence[Union], axis: int) -> list[dict[int, Product]]:
+    """Products that agree on every other axis, and so can be one: each by its part's number."""
+    layers: dict[object, dict[int, Product]] = {}
+    for n, part in enumerate(parts):
+        repeats: Counter[object] = Counter()
+        for product in part.products:
+            across = [table for table in product.tables if table.axes - {axis}]
+            tied = any(axis in table.axes for table in across)
+            key = n if tied else frozenset(table.key for table in across)
+            repeats[key] += 1
+            layers.setdefault((key, repeats[key]), {})[n] = product
+    return list(layers.values())
 
 
 def first_difference(left: Union, right: Union, *, summing: bool) -> Shape | None:
