@@ -55,6 +55,12 @@ def test_printing_and_pickling_keep_an_operator(op):
             "float32",
         ),
         (
+            "MIOpenDriver pool -M 0 --input 1x2x8x8x8",
+            "'max', [3, 3, 3], [0, 0, 0], [1, 1, 1], index_mode='mask'",
+            (1, 2, 8, 8, 8),
+            "float32",
+        ),
+        (
             "poolbfp16 -W 1x2x5x6x7,NDHWC --win_w 1",
             "'max', [3, 3, 1], [0, 0, 0], [1, 1, 1], layout='NDHWC'",
             (1, 5, 6, 7, 2),

@@ -12,6 +12,7 @@ from poolsmith.dialects.registry import define
 _START = re.compile(r"MIOpenDriver(?:\.exe)?\s+(?=[a-z])|^\s*(?=pool\w*\s+-)", re.IGNORECASE)
 _DTYPES = {"pool": "float32", "poolfp16": "float16", "poolbfp16": "bfloat16"}
 _MODES = {"max": "max", "avg": "average", "avg_in": "average_inclusive"}
+_INDEX_MODES = {"0": "mask", "1": "image"}
 _INDEX_TYPES = {f"miopenIndexUint{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
 # Each flag's letter, long name and default. None marks one that leaves the operator as it is.
 _FLAGS = (
@@ -20,7 +21,7 @@ _FLAGS = (
     *zip("opq", ("pad_d", "pad_h", "pad_w"), "000", strict=True),
     ("m", "mode", "max"),
     ("z", "pad_mode", "default"),
-    ("M", "index_position", "0"),
+    ("M", "index_position", ""),
     ("I", "index_type", "miopenIndexUint8"),
     ("n", "batchsize", "100"),
     ("c", "in_channels", "3"),
@@ -61,7 +62,8 @@ def read_driver_line(text: str) -> DriverLine | None:
     flags = _flags(words)
     shape, layout = _tensor(flags)
     axes = "dhw"[5 - len(shape) :]
-    in_image = checks.choice("-M", flags["index_position"], "01") == "1"
+    usual = "0" if len(axes) == 2 else "1"
+    position = checks.choice("-M", flags["index_position"] or usual, _INDEX_MODES)
     attributes = {
         "mode": _MODES[checks.choice("-m", flags["mode"], _MODES)],
         "lens": [_number(flags, f"win_{axis}") for axis in axes],
@@ -69,8 +71,8 @@ def read_driver_line(text: str) -> DriverLine | None:
         "strides": [_number(flags, f"pool_stride_{axis}") for axis in axes],
         "padding_mode": flags["pad_mode"],
         "index_type": _INDEX_TYPES[checks.choice("-I", flags["index_type"], _INDEX_TYPES)],
-        # In 3-D the driver ignores -M and counts in the image, which is the default there.
-        "index_mode": "image" if in_image and len(axes) == 2 else None,
+        # A logged -M is the application's own setting, though the driver ignores it in 3-D.
+        "index_mode": None if position == usual else _INDEX_MODES[position],
         "layout": layout,
     }
     return DriverLine(define("miopen", "Pooling", (), attributes), shape, dtype)
