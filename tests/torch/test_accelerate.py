@@ -11,6 +11,7 @@ import torch
 from torch import nn
 from torch.nn.functional import max_pool2d
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import poolsmith.torch as pt
 from poolsmith import kernels
@@ -192,6 +193,16 @@ def test_the_context_ends_on_an_error_and_spares_other_threads(launched):
         F.max_pool2d(X, 50)
     F.max_pool2d(X, 2)
     assert not launched
+
+
+def test_checkpointing_inside_the_context():
+    def block(x):
+        return F.avg_pool2d(F.max_pool2d(x.sin(), 2), 2).cos()
+
+    x = X.clone().requires_grad_()
+    with pt.accelerated():
+        found = torch.autograd.grad(checkpoint(block, x, use_reentrant=False).sum(), x)
+    assert_close(found, torch.autograd.grad(block(x).sum(), x))
 
 
 def test_compiling_inside_the_context(launched):

@@ -42,7 +42,18 @@ def check_model(model: object) -> None:
 
 
 def _call_ours(name: str, /, *args: Any, **keywords: Any) -> Any:
-    return getattr(functional, name)(*args, **keywords)
+    functions = torch.nn.functional if _may_be_replayed() else functional
+    return getattr(functions, name)(*args, **keywords)
+
+
+def _may_be_replayed() -> bool:
+    """Checkpointing hooks what a call saves, and wants the same again when it repeats the call.
+
+    It does that during `backward`, where no function mode is on, so with PyTorch's own pool.
+    """
+    if torch.compiler.is_compiling():
+        return False
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
 
 
 def _accelerated_class(kind: type[Module]) -> type[Module]:
