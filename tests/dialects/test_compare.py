@@ -70,6 +70,12 @@ def test_the_first_differing_output_is_found():
     assert verdicts == {True, False}
 
 
+def test_sizes_differ_though_no_window_holds_a_cell():
+    vacant = sliding(1, 1, 3, (1, 1))
+    a, b = (pool([sliding(5, 3, stride), vacant], Mean()) for stride in (1, 2))
+    assert compare.mismatch(a, b, NAMES).cell == (2, 0)
+
+
 def test_a_difference_deep_inside_a_huge_axis():
     size, count = 3 * 10**8 + 2, 10**8
     a, b = pool([adaptive(size, count)], Max()), pool([sliding(size, 4, 3)], Max())

@@ -42,6 +42,8 @@ def mismatch(a: Pool, b: Pool, names: Names) -> Mismatch | None:
     suspects = [tuple(map(_first_with_cells, pool.windows)) for pool in (a, b)]
     for axis, (ours, theirs) in enumerate(zip(a.windows, b.windows, strict=True)):
         firsts = [first_differing(a, b, axis), *(run.start for run in ours.empty())]
+        # Where another axis has only empty windows, nothing but the count can differ.
+        firsts.append(min(ours.count, theirs.count))
         if a.brink is not None or b.brink is not None:
             firsts += [o for w in (ours, theirs) for at in w.at_brink() for o in (at, at + 1)]
         last = max(ours.count, theirs.count) - 1
