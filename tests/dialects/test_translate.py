@@ -210,6 +210,7 @@ def test_a_translation_keeps_its_scales():
         quants = {"input_quant": ps.Quant(1), "output_quant": ps.Quant(scale)}
         result = source.translate("onnx", x.shape, dtype="int8", **quants)
         assert result(x).item() == result.reference(x).item() == 40 // scale
+        assert result.lower("portable", x.shape, dtype="int8")(x).item() == 40 // scale
     assert ps.parse(str(result))(x).item() == result(x, input_quant=ps.Quant(1)).item() == 40
 
 

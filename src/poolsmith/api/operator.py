@@ -139,7 +139,7 @@ class Operator:
         """
         from poolsmith import rewrite
 
-        call = Call.checked(
+        call = self._call(
             shape,
             dtype,
             return_indices=return_indices,
