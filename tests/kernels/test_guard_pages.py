@@ -11,10 +11,12 @@ import pytest
 from poolsmith import kernels, reference
 from poolsmith.core.dtypes import is_float
 from poolsmith.core.operations import Gradient
+from poolsmith.core.pool import Max, Mean, Norm, Pool
+from poolsmith.core.windows import sliding
 from poolsmith.kernels import launch
 from poolsmith.kernels.arrays import address
 from poolsmith.kernels.window import tiling
-from tests.kernels.cases import random_pool, random_values
+from tests.kernels.cases import assert_matches_reference, is_exact, random_pool, random_values
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 
@@ -54,6 +56,22 @@ def run_fenced(seeds):
             kernels.run(operation, *arrays, out=out)
 
 
+def run_far_padding():
+    """Padding so long that some tiles hold few cells, or none."""
+    launch.KEPT_SCRATCH = 0
+    launch.new_scratch = lambda n: fenced(np.full(n, 255, np.uint8), False)
+    for reduction, rows, columns in [
+        (Mean(), sliding(6, 3, 1, (1, 1)), sliding(2500, 12, 1, (1032, 12))),
+        (Max(), sliding(6, 2, 1, (1, 1)), sliding(2050, 3, 2, (2043, 3))),
+        (Norm(2.5), sliding(6, 3, 2, (1, 11)), sliding(1026, 3, 1, (1023, 3))),
+        (Norm(2.5), sliding(6, 3, 2, (1, 27)), sliding(2500, 3, 1, (1, 1))),
+    ]:
+        shape = (rows.size, columns.size)
+        pool = Pool(shape, np.dtype("float32"), (0, 1), (rows, columns), reduction, empty=0)
+        x = random_values(np.random.default_rng(0), shape, pool.dtype, special=False)
+        assert_matches_reference(pool, [fenced(x, False)], is_exact(pool))
+
+
 def in_a_process(statement, rootpath):
     script = f"from tests.kernels.test_guard_pages import *; {statement}"
     command = [sys.executable, "-c", script]
@@ -65,6 +83,11 @@ def test_kernels_stay_inside(bits, monkeypatch, pytestconfig):
     monkeypatch.setenv("POOLSMITH_VECTOR_BITS", str(bits))
     done = in_a_process(f"run_fenced(range({bits}, {bits + 60}))", pytestconfig.rootpath)
     assert done.returncode == 0, (done.stdout.split()[-1:], done.stderr)
+
+
+def test_tiles_of_padding_stay_inside(pytestconfig):
+    done = in_a_process("run_far_padding()", pytestconfig.rootpath)
+    assert done.returncode == 0, done.stderr
 
 
 def test_the_fence_stops_a_stray_read(pytestconfig):

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from poolsmith.kernels.codegen.code import State
-from poolsmith.kernels.codegen.vector import Condition, Int, every, select, smaller
+from poolsmith.kernels.codegen.vector import Condition, Int, every, larger, select, smaller
 from poolsmith.kernels.window.across import Pass
 from poolsmith.kernels.window.rows import Input
 
@@ -104,6 +104,10 @@ class Band:
         # Only a tile that ends inside a band reads beyond its halo.
         exact = rows == 1 or (isinstance(length, int) and length % rows == 0)
         stop = size if exact else axis.cells.start + axis.cells.length
+        # A tile of nothing but padding has no cell in scratch memory, so its first row stands in.
+        nearest = stop - 1
+        if not isinstance(self._step.source, Input):
+            nearest = larger(nearest, axis.cells.start)
         start, taps = axis.start(output), []
         for tap in range(form.kernel + (rows - 1) * form.stride):
             cell, leads = tap * form.dilation, tap >= form.kernel - form.stride
@@ -111,7 +115,7 @@ class Band:
             last = axis.start(axis.extent.count - (rows if exact else 1)) + cell
             always = (last < size) is True and (exact or tap < form.kernel)
             high = self.inner or always or start + cell < stop
-            position = select(low, select(high, start + cell, stop - 1), 0)
+            position = select(low, select(high, start + cell, nearest), 0)
             # The nearest cell is in the window anyway, and a maximum may see a cell twice.
             if self._reducer.is_max and form.dilation == 1:
                 key = tap if low is high is True else position - start

@@ -58,7 +58,7 @@ def _shortest_runs(row: Extent[int], tile: int) -> tuple[int, int]:
     for first in (0, row.count - outputs):
         start = max((first * row.pace + row.start) // row.scale, 0)
         stop = min(((first + outputs - 1) * row.pace + row.stop) // row.scale, row.size)
-        cells = min(cells, stop - start)
+        cells = min(cells, max(stop - start, 0))
     return outputs, cells
 
 
