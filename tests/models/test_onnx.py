@@ -334,3 +334,18 @@ def test_a_rewrite_that_the_opset_cannot_spell_spoils_only_its_own_node(tmp_path
     report = legalize(path, "rk3588", out)
     assert statuses(report) == ["illegal", "rewritten"]
     assert "opset 21" in report["nodes"][0]["reason"]
+
+
+@pytest.mark.parametrize("op", ["MaxPool", "AveragePool"])
+@pytest.mark.parametrize(
+    ("target", "pad", "rule"),
+    [("portable", 3, "pad_reaches_kernel"), ("cv183x", 16, "pad"), ("timvx", 3, None)],
+)
+def test_a_window_of_padding_alone_is_still_held_to_the_limits(op, target, pad, rule, tmp_path):
+    node = f"y = {op}<kernel_shape=[3,3], pads=[{pad},0,0,0]>(x)"
+    path = save(tmp_path, f"g (float[1,2,8,8] x) => (float[1,2,?,6] y) {{ {node} }}")
+    (entry,) = legalize(path, target, tmp_path / "out.onnx")["nodes"]
+    rules = {violation["rule"] for violation in entry["violations"]} - {"divisor"}
+    assert (entry["status"], rules) == (("illegal", {rule}) if rule else ("unknown", set()))
+    assert "holds none of the 8 input cells" in entry["reason"]
+    assert (tmp_path / "out.onnx").read_bytes() == path.read_bytes()

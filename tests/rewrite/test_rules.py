@@ -163,6 +163,7 @@ def test_an_allowed_error_is_not_spent_where_an_exact_rewrite_exists():
         ("ethos-u55", "max_pool(3, 1, dilation=4, layout='NHWC')", (1, 1080, 1920, 32)),
         ("rk3588", "avg_pool(16)", (4, 2048, 128, 128)),
         ("rk3588", "adaptive_max_pool(6)", (1, 2, 200, 200)),
+        ("ethos-u55", "max_pool(5, 4, 'same', layout='NHWC')", (1, 18, 10**5, 2)),
         ("portable", "max_pool((1, 3), (1, 2), ceil_mode=True)", (1, 1, 1, 10**9)),
     ],
 )
@@ -170,6 +171,32 @@ def test_large_pools_are_proven(target, text, shape):
     graph = ps.parse(text).lower(target, shape, dtype="int8")
     assert graph.grade.kind == "same_bytes"
     assert_legal(graph, rewrite.load_target(target))
+
+
+@pytest.mark.parametrize(
+    ("text", "rule"),
+    [
+        (VALID_MEAN, "border regions"),
+        ("avg_pool(3, 1, 1, divisor=2)", "constant map"),
+        ("onnx.LpPool(kernel_shape=[1, 1], pads=[0, 100000, 0, 3])", "empty windows"),
+    ],
+)
+def test_a_long_axis_gets_no_long_constant(text, rule):
+    graph = ps.parse(text).lower("rk3588", (1, 1, 1, 10**5))
+    assert (rule in graph.rules, str(graph.grade)) == (True, ROUNDED)
+    assert all(step.constant().size < 10 for step in graph.steps if step.kind == "scale")
+
+
+def test_an_axis_past_the_provers_bound_is_refused_without_a_search():
+    with pytest.raises(NoExactAnswerError, match="an axis has 1000000000 cells"):
+        ps.parse(VALID_MEAN).lower("rk3588", (1, 1, 3, 10**9))
+
+
+@pytest.mark.parametrize("bound", ["MOST_STEPS", "MOST_SKETCHED"])
+def test_a_search_that_meets_a_bound_says_so(bound, monkeypatch):
+    monkeypatch.setattr(f"poolsmith.rewrite.search.{bound}", 20)
+    with pytest.raises(NoExactAnswerError, match="within the search's bounds"):
+        ps.parse(tflite_pool("AVERAGE", 9, 1)).lower("ethos-u85", NHWC, dtype="int8")
 
 
 @pytest.mark.parametrize(

@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
+import numpy as np
+
 from poolsmith.core import checks
 from poolsmith.core.dtypes import Shape
 from poolsmith.core.errors import PoolingError, unknown
-from poolsmith.core.pool import Numbering, Pool
+from poolsmith.core.pool import Max, Mean, Numbering, Pool, Reduction
 from poolsmith.core.quant import Quant
 from poolsmith.core.windows import sliding
 from poolsmith.dialects.definition import Call, Definition
@@ -21,6 +23,12 @@ Sizes: TypeAlias = tuple[int | None, ...]
 """A shape in which None is a dynamic length."""
 
 ShapeRequest: TypeAlias = Sequence[int] | Mapping[str, Sequence[int]] | None
+
+_LIKE_LP_POOL: dict[tuple[str, str], Reduction] = {
+    ("onnx", "MaxPool"): Max(),
+    ("onnx", "AveragePool"): Mean(),
+}
+_WINDOW_ATTRIBUTES = ("kernel_shape", "strides", "pads", "dilations", "auto_pad", "ceil_mode")
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,6 +74,18 @@ class Site:
         if self.return_indices and pool.numbering is None:
             return replace(pool, numbering=Numbering())
         return pool
+
+    def outline(self, shape: Shape) -> Pool:
+        """As `describe`, but good only for checking limits: a window may hold no cell.
+
+        ONNX gives such a window a value in LpPool alone, so the windows are taken from that.
+        """
+        reduction = _LIKE_LP_POOL.get((self.dialect, self.operator))
+        if reduction is None:
+            return self.describe(shape)
+        attributes = {k: v for k, v in self.attributes.items() if k in _WINDOW_ATTRIBUTES}
+        norm = Site("", "", "onnx", "LpPool", attributes, dtype="float32").describe(shape)
+        return replace(norm, dtype=np.dtype(self.dtype), reduction=reduction, divisor=None)
 
 
 def sizes(lengths: Sequence[Any]) -> Sizes:

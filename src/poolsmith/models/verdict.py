@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from typing import Any, Literal, TypeAlias
 
@@ -120,11 +121,22 @@ class Judge:
             shapes = stand_ins(site)
             found = [check(site.describe(shape), self._target, site.written) for shape in shapes]
         except PoolingError as error:
-            return Verdict(site, "unknown", reason=str(error))
+            return self._undefined(site, str(error))
         if not any(found):
             return Verdict(site, "legal")
         breaking = next(shape for shape, broken in zip(shapes, found, strict=True) if broken)
         return self.rewrite(Verdict(site, "illegal", _breaches(shapes, found)), breaking)
+
+    def _undefined(self, site: Site, reason: str) -> Verdict:
+        """A node with no defined result has no rewrite, but its windows may still break limits."""
+        shape = tuple(_ORDINARY if length is None else length for length in site.shape or ())
+        breaches: tuple[Breach, ...] = ()
+        with suppress(PoolingError):
+            pool = site.outline(shape)
+            if any(windows.empty() for windows in pool.windows):
+                at = None if shape == site.shape else shape
+                breaches = tuple(Breach(v, at) for v in check(pool, self._target, site.written))
+        return Verdict(site, "illegal" if breaches else "unknown", breaches, reason=reason)
 
     def rewrite(self, verdict: Verdict, shape: Shape) -> Verdict:
         """The verdict with the best rewrite, or the reason for none. `shape` is a stand-in."""

@@ -10,10 +10,10 @@ from poolsmith.core.operations import Gradient, Operation, Unpool
 from poolsmith.core.pool import Numbering, Pool
 from poolsmith.rewrite.fusing import fused
 from poolsmith.rewrite.graph import Graph
-from poolsmith.rewrite.prover import prove
+from poolsmith.rewrite.prover import BOUND, prove
 from poolsmith.rewrite.rules import scatters
 from poolsmith.rewrite.rules.proposal import rounds
-from poolsmith.rewrite.search import Search, flattened
+from poolsmith.rewrite.search import MOST_SKETCHED, MOST_STEPS, Search, flattened
 from poolsmith.rewrite.sizes import Sizes
 from poolsmith.rewrite.steps import OTHER_STEPS, Step, permission
 from poolsmith.rewrite.target import Target, check
@@ -92,9 +92,20 @@ def _search(
     search = Search(target, admits, exact=True)
     match operation:
         case Pool():
+            longest = max(*operation.shape, *operation.output_shape)
+            if longest > BOUND and check(operation, target):
+                raise NoExactAnswerError(
+                    f"no rewrite for {target.name} could be proven: an axis has {longest} cells, "
+                    f"and the prover's bound is {BOUND}"
+                )
             plan = search.best(operation)
             if plan is None and rounds(operation):
                 plan = Search(target, admits, exact=False).best(operation)
+            if plan is None and search.cut_short:
+                raise NoExactAnswerError(
+                    f"no rewrite for {target.name} was found within the search's bounds: "
+                    f"{MOST_STEPS} steps in a rewrite, and {MOST_SKETCHED} tried in all"
+                )
         case Unpool():
             plan = search.complete("scatter", scatters.unpooling(operation))
         case Gradient():

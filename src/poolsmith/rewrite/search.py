@@ -20,8 +20,9 @@ STEP_COST = 4096
 MOST_STEPS = 20_000
 THOROUGH = 500
 """Past this many pools, the search takes each further one's first plan, not its cheapest."""
+MOST_SKETCHED = 60_000
+"""Once its rules have proposed this many steps, the search looks at no further pool."""
 _DEEPEST = 32
-_MOST_POOLS = 30_000
 
 
 def step_cost(step: Step, output: Spec) -> int:
@@ -92,12 +93,17 @@ class Search:
     def __init__(self, target: Target, admits: Callable[[Step], bool], *, exact: bool) -> None:
         self._target, self._admits, self._exact = target, admits, exact
         self._best: dict[Pool, Plan | None] = {}
-        self._depth = 0
+        self._depth = self._sketched = 0
+        self.cut_short = False
+        """Whether it met a bound on its size, so that a rewrite it did not find may yet exist."""
 
     def best(self, pool: Pool) -> Plan | None:
         pool = _normalised(pool)
         if pool not in self._best:
-            if self._depth == _DEEPEST or len(self._best) > _MOST_POOLS:
+            if self._sketched > MOST_SKETCHED:
+                self.cut_short = True
+                return None
+            if self._depth == _DEEPEST:
                 return None
             self._best[pool] = None  # so that a rule which leads back here leads nowhere
             self._depth += 1
@@ -113,6 +119,7 @@ class Search:
         roundings = [0] * len(sketch.inputs)
         for step, inputs, outputs in sketch.nodes:
             if cost >= budget or steps > MOST_STEPS:
+                self.cut_short |= steps > MOST_STEPS
                 return None
             added, count = 0, 1
             if isinstance(step, Pending):
@@ -136,6 +143,7 @@ class Search:
             return None
         rules = rules_for(pool, trouble, exact=self._exact)
         sketches = [(NAMES[rule], sketch) for rule in rules for sketch in rule(pool, trouble)]
+        self._sketched += sum(len(sketch.nodes) for _, sketch in sketches)
         best, hurried = None, len(self._best) > THOROUGH
         for name, sketch in sorted(sketches, key=lambda pair: _least_cost(pair[1])):
             budget = best.cost if best and best.roundings <= 1 else math.inf

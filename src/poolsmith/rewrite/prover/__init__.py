@@ -7,10 +7,10 @@ from poolsmith.core.pool import Pool, Spec
 from poolsmith.rewrite.grade import Grade
 from poolsmith.rewrite.graph import Graph
 from poolsmith.rewrite.prover.pools import prove_pool
-from poolsmith.rewrite.prover.products import UndecidedError
+from poolsmith.rewrite.prover.products import BOUND, UndecidedError
 from poolsmith.rewrite.prover.scatters import prove_scatter
 
-__all__ = ["prove"]
+__all__ = ["BOUND", "prove"]
 
 
 def prove(operation: Operation, graph: Graph) -> Grade:

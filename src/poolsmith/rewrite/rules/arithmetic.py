@@ -7,9 +7,13 @@ from fractions import Fraction
 
 from poolsmith.core.dtypes import is_float, working_float
 from poolsmith.core.pool import Mean, Norm, Pool
+from poolsmith.core.windows import Sliding
 from poolsmith.rewrite.graph import Graph
 from poolsmith.rewrite.rules.proposal import Sketch, Trouble, is_padded, slidings
 from poolsmith.rewrite.steps import Cast, Power
+
+# A map is stored in the model, a factor for each output; border regions suit longer axes.
+_LONGEST_MAP = 2**14
 
 
 def constant_map(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
@@ -21,18 +25,22 @@ def constant_map(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
     if trouble.about("divisor", "padding") and any(map(is_padded, windows)):
         choices.append([replace(w, counted=(0, w.size)) for w in windows])
     for others in choices:
-        factors = {
-            axis: [
-                Fraction(other.divisor(o), w.divisor(o) if pool.divisor is None else 1)
-                for o in range(w.count)
-            ]
-            for axis, w, other in zip(pool.axes, windows, others, strict=True)
-        }
+        pairs = zip(pool.axes, windows, others, strict=True)
+        factors = {axis: _ratios(w, other, pool.divisor is None) for axis, w, other in pairs}
+        if not all(factors.values()):
+            continue
         sketch = Sketch(pool)
         (mean,) = sketch.pool(0, replace(pool, divisor=None, limits=None), others)
         scaled = sketch.scale(mean, factors, Fraction(1, pool.divisor or 1))
         if scaled != mean or pool.divisor is not None:
             yield sketch.graph(sketch.clamp(scaled, pool))
+
+
+def _ratios(w: Sliding, other: Sliding, divides: bool) -> list[Fraction]:
+    """Each output's factor; one, if they are all alike; none, if there are too many."""
+    alike = other.constant_divisor() and (w.constant_divisor() or not divides)
+    outputs = range(1 if alike else w.count if w.count <= _LONGEST_MAP else 0)
+    return [Fraction(other.divisor(o), w.divisor(o) if divides else 1) for o in outputs]
 
 
 def lp_as_average(pool: Pool, trouble: Trouble) -> Iterator[Graph]:

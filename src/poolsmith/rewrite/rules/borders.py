@@ -25,14 +25,13 @@ def empty_windows(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
         yield _with_brinks(pool, pool.brink)
         return
     sketch = Sketch(pool)
-    full = [[o for o in range(w.count) if w.cells(o)] for w in pool.windows]
-    if not all(full):
+    runs = [_from_first_to_last_full(w) for w in pool.windows]
+    if not all(runs):
         corner = sketch.slice(0, dict.fromkeys(pool.axes, range(1)))
         counts = {axis: pool.output_shape[axis] for axis in pool.axes}
         padded = sketch.pad(corner, {a: (n, 0) for a, n in counts.items()}, pool.empty)
         yield sketch.graph(sketch.slice(padded, {a: range(n) for a, n in counts.items()}))
         return
-    runs = [range(outputs[0], outputs[-1] + 1) for outputs in full]
     if [len(run) for run in runs] == [w.count for w in pool.windows]:
         yield from _by_regions(pool, [bool(w.empty()) for w in pool.windows])
         return
@@ -42,6 +41,15 @@ def empty_windows(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
         for axis, run in zip(pool.axes, runs, strict=True)
     }
     yield sketch.graph(sketch.pad(sketch.pool(0, pool, inner)[0], pads, pool.empty))
+
+
+def _from_first_to_last_full(w: Windows) -> range:
+    start, stop, empty = 0, w.count, w.empty()
+    for run in empty:
+        start = run.stop if run.start == start else start
+    for run in reversed(empty):
+        stop = run.start if run.stop == stop else stop
+    return range(start, stop)
 
 
 def _with_brinks(pool: Pool, value: float) -> Graph:
