@@ -134,6 +134,7 @@ def test_dynamic_sizes(dynamo):
         nn.AvgPool2d(3, 2, 1, ceil_mode=True, count_include_pad=False),
         nn.MaxPool2d(2, ceil_mode=True),
         nn.LPPool2d(2, 2),
+        lambda x: F.max_pool1d(x[:, :, 0], 3, 2),
         unpooled(2, 2),
     )
     check(model, [(2, 3, 12, 10), (3, 3, 17, 13), (2, 3, 9, 22)], dynamo, dynamic=[0, 2, 3])

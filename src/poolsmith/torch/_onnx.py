@@ -56,7 +56,11 @@ def _computed_attribute(name: str) -> rewrite.NeedsSizeError:
 
 def _pool(x: Tensor, text: str, *_: Any) -> list[Tensor]:
     definition = from_text(text)
-    outputs = getattr(torch.nn.functional, definition.name)(x, **definition.attributes)
+    function, keywords = getattr(torch.nn.functional, definition.name), definition.attributes
+    if definition.name == "max_pool1d" and not keywords.get("return_indices"):
+        # Without indices, PyTorch's own pins a dynamic length to its example.
+        return [function(x, **keywords, return_indices=True)[0]]
+    outputs = function(x, **keywords)
     return list(outputs) if isinstance(outputs, tuple) else [outputs]
 
 
