@@ -172,6 +172,15 @@ def test_a_result_larger_than_the_disk_is_refused_at_once(run):
     assert "no space" in message
 
 
+@pytest.fixture
+def foreground():
+    """A shell's background job inherits an ignored SIGINT."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("foreground")
 @pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupted_run_leaves_the_old_output(run, monkeypatch, stop):
     save("x.zarr")
