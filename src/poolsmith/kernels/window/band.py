@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from poolsmith.kernels.codegen.code import State
-from poolsmith.kernels.codegen.vector import Condition, Int, every, larger, select, smaller
+from poolsmith.kernels.codegen.vector import Condition, Int, every, known, larger, select, smaller
 from poolsmith.kernels.window.across import Pass
 from poolsmith.kernels.window.rows import Input
 
@@ -18,7 +18,7 @@ class _Tap(NamedTuple):
     """Moved onto the nearest cell if it is padding, so that it can always be loaded."""
     is_cell: Condition
     key: Int
-    leads: bool
+    leads: int
 
 
 def is_inner(step: Pass, across: Sequence[int], at: Sequence[Int]) -> Condition:
@@ -70,9 +70,8 @@ class Band:
         def load(taps: Sequence[_Tap]) -> State:
             places = {n: tap.position for n, tap in zip(self._across, taps, strict=True)} | moved
             row = [places.get(number, place) for number, place in enumerate(self._at)]
-            cells = self._step.source.reader(row, all(tap.leads for tap in taps))(
-                position, lanes, count
-            )
+            leads = math.prod(tap.leads for tap in taps)
+            cells = self._step.source.reader(row, leads)(position, lanes, count)
             cells = reducer.at_tap(cells, sum(tap.key for tap in taps), 0)
             return reducer.only_if(every(*(tap.is_cell for tap in taps)), cells)
 
@@ -96,6 +95,19 @@ class Band:
         ]
         return tuple(field for window in windows for field in window)
 
+    def _rows_adjoin(self, number: int) -> bool:
+        """Whether a sweep reads whole rows that follow each other in memory along a dimension."""
+        tile = self._step.tile
+        axis, row = tile.axes[number], tile.row.extent
+        return (
+            self._step.stage.dims[-2:] == (number, len(tile.axes) - 1)
+            and axis.form.dilation == 1
+            and isinstance(row.size, int)
+            and isinstance(row.count, int)
+            and known(axis.extent.strides[0], row.size * tile.pixel * tile.recipe.elements[0].size)
+            and known(tile.row.outputs.length, row.count)
+        )
+
     def _along(self, number: int) -> list[_Tap]:
         axis, output = self._step.tile.axes[number], self._at[number]
         form, size = axis.form, axis.extent.size
@@ -109,8 +121,12 @@ class Band:
         if not isinstance(self._step.source, Input):
             nearest = larger(nearest, axis.cells.start)
         start, taps = axis.start(output), []
-        for tap in range(form.kernel + (rows - 1) * form.stride):
-            cell, leads = tap * form.dilation, tap >= form.kernel - form.stride
+        fresh = range(max(form.kernel - form.stride, 0), form.kernel + (rows - 1) * form.stride)
+        # Prefetches run best in address order, so where it can, one row makes them for all.
+        adjoin = self._rows_adjoin(number)
+        for tap in range(fresh.stop):
+            cell = tap * form.dilation
+            leads = len(fresh) * (tap == fresh.start) if adjoin else int(tap in fresh)
             low = self.inner or (axis.start(0) + cell >= 0) is True or start + cell >= 0
             last = axis.start(axis.extent.count - (rows if exact else 1)) + cell
             always = (last < size) is True and (exact or tap < form.kernel)

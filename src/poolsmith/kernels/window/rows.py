@@ -52,8 +52,8 @@ class Writer(Protocol):
 
 
 class Readable(Protocol):
-    def reader(self, at: Sequence[Int], leads: bool = True) -> Reader:
-        """A row `leads` if no earlier window has read it: what follows it is then prefetched."""
+    def reader(self, at: Sequence[Int], leads: int = 1) -> Reader:
+        """Reading also prefetches for `leads` adjoining rows that no earlier window has read."""
 
 
 class Writable(Protocol):
@@ -106,7 +106,7 @@ class Input:
     def __init__(self, tile: Tile) -> None:
         self._tile = tile
 
-    def reader(self, at: Sequence[Int], leads: bool = True) -> Reader:
+    def reader(self, at: Sequence[Int], leads: int = 1) -> Reader:
         tile = self._tile
         element = tile.recipe.elements[0]
         address, step = tile.array_row(0, at)
@@ -118,8 +118,10 @@ class Input:
         def read(position: Int, lanes: int, count: "Int | None" = None) -> State:
             cells = element.load(tile.code, address + position * step, lanes, step, count)
             if leads and element.dense and not known(tile.sizes.ahead, 0):
-                for line in range(0, lanes * element.size, LINE):
-                    tile.code.prefetch(address + tile.sizes.ahead + position * step + line)
+                start = position * step * leads
+                first = -start % LINE if isinstance(start, int) else 0  # once for each line
+                for line in range(first, lanes * element.size * leads, LINE):
+                    tile.code.prefetch(address + tile.sizes.ahead + start + line)
             if tile.recipe.weighted:
                 cells = cells * factor * self._factors(tile.row, position, lanes)
             return tile.reducer.lift(cells)
@@ -148,7 +150,7 @@ class Partials:
                 place += (position - first) * stride
         return place
 
-    def reader(self, at: Sequence[Int], leads: bool = True) -> Reader:
+    def reader(self, at: Sequence[Int], leads: int = 1) -> Reader:
         place = self.place(at)
         return lambda position, lanes, count=None: self._tile.load(place + position, lanes)
 
