@@ -8,7 +8,7 @@ import pytest
 from poolsmith import kernels, reference
 from poolsmith.core.operations import Fractional, Gradient, Mask, Totals, Unmask, Unpool
 from poolsmith.core.pool import Max, Mean, Numbering, Pool
-from poolsmith.core.windows import fractional, sliding
+from poolsmith.core.windows import adaptive, fractional, sliding
 from poolsmith.kernels import launch
 from tests.kernels.cases import (
     FLOATS,
@@ -39,6 +39,24 @@ def test_pools(seed, vary):
     pool = random_pool(rng)
     x = values_for(rng, pool.inputs[0])
     assert_matches_reference(pool, [x], is_exact(pool), maybe_out(rng, pool))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_global_pools_of_many_channels(seed, vary):
+    """Hot sizes fold several planes together, and widen their vectors along the channels."""
+    rng = np.random.default_rng(seed)
+    sizes, channels = rng.integers(1, 14, 2).tolist(), pick(rng, 7, 8, 37, 1100, 2100)
+    shape, axes = pick(rng, ((2, channels, *sizes), (2, 3)), ((2, *sizes, channels), (1, 2)))
+    windows = tuple(adaptive(size, 1) for size in sizes)
+    pool = replace(random_pool(rng), shape=shape, axes=axes, windows=windows, numbering=None)
+    x = random_values(rng, *pool.inputs[0])
+    vary(seed)
+    results = set()
+    for calls in (1, 99):
+        launch.HOT_CALLS = (calls, calls)  # `vary` restores it
+        (result,) = assert_matches_reference(pool, [x], is_exact(pool))
+        results.add(np.nan_to_num(result.astype(float)).tobytes())
+    assert len(results) == 1
 
 
 @pytest.mark.parametrize("seed", range(60))

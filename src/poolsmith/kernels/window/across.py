@@ -10,7 +10,7 @@ from poolsmith.kernels.codegen.vector import Int, Value, every, smaller
 from poolsmith.kernels.window.geometry import Run
 from poolsmith.kernels.window.recipe import Stage
 from poolsmith.kernels.window.rows import Readable, Reader, Tile, Writable, Writer
-from poolsmith.kernels.window.tiling import WIDEST, widest_cover
+from poolsmith.kernels.window.tiling import LEAST_SHARE, WIDEST, widest_cover
 
 _MOST_TAPS = 32  # written out in one loop body
 _MOST_LOADS = 48  # written out for one row
@@ -82,7 +82,9 @@ class Pass:
 
     def widened(self, length: Int) -> int:
         """Lanes for a loop that gains from independent chains, where the row is known to allow."""
-        lanes = self.stage.pixels
+        lanes, cut = self.stage.pixels, self.tile.sizes.tiling.tiles[-1]
+        if isinstance(length, Value) and isinstance(cut, int) and not self.tile.row.form.pooled:
+            length = cut // LEAST_SHARE
         dense = all(element.dense for element in self.tile.recipe.elements)
         if isinstance(length, int) and dense and len(self.tile.reducer.kinds) == 1 and lanes > 1:
             native = self.tile.code.machine.vector_bits // self.tile.reducer.kinds[0].bits

@@ -4,16 +4,68 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from poolsmith.kernels.codegen.code import State
-from poolsmith.kernels.codegen.vector import I32, Condition, Int
+from poolsmith.kernels.codegen.vector import I32, Condition, Int, known
 from poolsmith.kernels.window.across import Pass
 from poolsmith.kernels.window.geometry import Window
 from poolsmith.kernels.window.rows import Columns, Reader, Tile, Writer, place_of
 from poolsmith.kernels.window.tiling import WIDEST
 
 _UNROLL = 8
+_LARGEST_GROUP = 8  # rows whose vectors are folded together
+_LONGEST_GROUPED = 16  # vectors in a window; beyond that the folding hardly counts
 
 
 def fold(step: Pass) -> None:
+    group = min(step.stage.pixels, _LARGEST_GROUP)
+    many = _can_group(step) and step.runs[-2].length >= group
+    step.tile.code.branch(many, lambda: _in_groups(step, group), lambda: _one_by_one(step), True)
+
+
+def _can_group(step: Pass) -> bool:
+    """Whether each row is one short window, and the results of neighbouring rows adjoin."""
+    tile, pixels = step.tile, step.stage.pixels
+    if len(tile.axes) < 2 or step.outer or tile.pixel > 1 or not known(tile.row.extent.count, 1):
+        return False
+    _, output, *indices = tile.recipe.elements
+    window = tile.row.window(0)
+    cells = window.end - window.begin
+    return (
+        not (indices or any(axis.form.divides for axis in tile.axes))
+        and output.dense
+        and known(tile.axes[-2].extent.strides[1], output.size)
+        and isinstance(cells, int)
+        and 1 < pixels <= cells <= _LONGEST_GROUPED * pixels
+    )
+
+
+def _in_groups(step: Pass, group: int) -> None:
+    """Rows share the shuffles that fold them, and are finished as one vector."""
+    tile, pixels = step.tile, step.stage.pixels
+    for *before, _ in step.rows({len(step.runs) - 2: None}):
+        for first in tile.code.cover(*step.runs[-2], group):
+            readers = [step.source.reader([*before, first + row]) for row in range(group)]
+            rows = [_Folding(tile, r, tile.row.window(0), True).vector(pixels) for r in readers]
+            step.sink.writer([*before, first])(0, _halved(tile, rows, 1))
+
+
+def _halved(tile: Tile, windows: Sequence[State], pixels: int) -> State:
+    """Each window's vector folded to `pixels`, end to end. The order of merges is fixed."""
+    width, held = windows[0][0].lanes, 1
+    while width > pixels * tile.pixel:
+        held *= min(len(windows), 2)
+        low = [number * width + lane for number in range(held) for lane in range(width // 2)]
+        high = [lane + width // 2 for lane in low]
+        pairs = [windows[number : number + 2] for number in range(0, len(windows), 2)]
+        windows = [tile.reducer.merge(_picked(pair, low), _picked(pair, high)) for pair in pairs]
+        width //= 2
+    return windows[0]
+
+
+def _picked(partials: Sequence[State], lanes: Sequence[int]) -> State:
+    return tuple(first.pick(lanes, *others) for first, *others in zip(*partials, strict=True))
+
+
+def _one_by_one(step: Pass) -> None:
     tile, (start, length) = step.tile, step.runs[-1]
     code, row, index = tile.code, tile.row, tile.index_kind
 
@@ -40,12 +92,12 @@ class _Folding:
             return self._run(begin, end - begin, 1)
         return self._tile.code.branch(
             end - begin >= pixels,
-            lambda: self._halved(self._vectors(pixels), 1),
+            lambda: _halved(self._tile, [self.vector(pixels)], 1),
             lambda: self._run(begin, end - begin, 1, short=True),
             likely=True,
         )
 
-    def _vectors(self, pixels: int) -> State:
+    def vector(self, pixels: int) -> State:
         """The window as one vector: several chains for its bulk, and a last load that overlaps."""
         code, reducer, pixel = self._tile.code, self._reducer, self._tile.pixel
         begin, end = self._window.begin, self._window.end
@@ -53,7 +105,7 @@ class _Folding:
         bulk = (end - begin) // (2 * wide) * 2
         partial = code.branch(
             bulk > 0,
-            lambda: self._halved(self._run(begin, bulk, wide), pixels),
+            lambda: _halved(self._tile, [self._run(begin, bulk, wide)], pixels),
             lambda: reducer.identity(pixels * pixel),
         )
         done = begin + bulk * wide
@@ -93,10 +145,3 @@ class _Folding:
 
     def _numbers(self, pixels: int) -> Sequence[int]:
         return [lane // self._tile.pixel for lane in range(pixels * self._tile.pixel)]
-
-    def _halved(self, partial: State, pixels: int) -> State:
-        while (lanes := partial[0].lanes) > pixels * self._tile.pixel:
-            halves = range(lanes // 2), range(lanes // 2, lanes)
-            low, high = (tuple(field.pick(half) for field in partial) for half in halves)
-            partial = self._reducer.merge(low, high)
-        return partial

@@ -11,6 +11,7 @@ from poolsmith.kernels.window.geometry import Axis, Run
 from poolsmith.kernels.window.recipe import Method, Recipe, Sizes
 from poolsmith.kernels.window.reducer import Reducer
 from poolsmith.kernels.window.rows import Input, Output, Partials, Readable, Tile
+from poolsmith.kernels.window.tiling import LEAST_SHARE
 
 _METHODS: dict[Method, Callable[[across.Pass], None]] = {
     "across": across.across,
@@ -75,7 +76,7 @@ class WindowKernel(NamedTuple):
                 runs[number] = Run(start, smaller(count - start, tile))
             else:
                 # The last tile takes from the one before, so that both hold whole vectors.
-                latest = select(tiles > 1, count - tile // 8, 0)
+                latest = select(tiles > 1, count - tile // LEAST_SHARE, 0)
                 start = smaller(start, latest)
                 stop = select(which + 1 < tiles, smaller(start + tile, latest), count)
                 runs[number] = Run(start, stop - start)

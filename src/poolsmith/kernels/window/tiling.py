@@ -17,6 +17,8 @@ SHORTEST_ROW = 1024
 """Rows are not cut into pieces of fewer elements, which would not stream well."""
 SLACK = 256
 """Accumulators after each buffer, for vectors that run over its end."""
+LEAST_SHARE = 8
+"""Where a row is cut, even its last tile has one in this many of a whole tile's outputs."""
 WIDEST = 4
 """Vectors that one step of a kernel may handle together."""
 

@@ -6,7 +6,7 @@ from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.machine import Machine
 from poolsmith.kernels.window.recipe import Extent, Stage, Tiling
 from poolsmith.kernels.window.strategy import Traits, power_of_two
-from poolsmith.kernels.window.tiling import widest_cover
+from poolsmith.kernels.window.tiling import LEAST_SHARE, widest_cover
 
 _STRIDED_LANES = 4
 
@@ -51,9 +51,9 @@ def fitted(
 def _shortest_runs(row: Extent[int], tile: int) -> tuple[int, int]:
     """No tile has fewer outputs along the row, or fewer cells."""
     outputs, cells = row.count, row.size
-    # Each tile keeps an eighth of its outputs, and its halo is shortest at one end or the other.
+    # A tile's halo is shortest at one end of the row or the other.
     if tile < row.count:
-        outputs = max(tile // 8, 1)
+        outputs = max(tile // LEAST_SHARE, 1)
         cells = min(cells, ((outputs - 1) * row.pace + row.stop - row.start) // row.scale)
     for first in (0, row.count - outputs):
         start = max((first * row.pace + row.start) // row.scale, 0)
