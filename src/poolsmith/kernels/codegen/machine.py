@@ -37,6 +37,12 @@ class Machine(NamedTuple):
     def masks_stores(self) -> bool:
         return self.has("avx512bw")  # AVX2 has masked stores too, but AMD's are very slow
 
+    @property
+    def unaided_bytes(self) -> int:
+        """The largest input that is read as fast without prefetch instructions."""
+        # Zen 4 streams from its level-3 cache about a tenth faster when it is left alone.
+        return 8 << 20 if self.cpu == "znver4" else 1 << 20
+
     def masks_loads(self, bits: int) -> bool:
         return self.has("avx512bw") or (self.has("avx2") and bits >= 32)
 

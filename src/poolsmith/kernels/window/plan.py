@@ -31,7 +31,6 @@ from poolsmith.kernels.window.widths import fitted
 MOST_SCRATCH = 2 << 20
 _NAN_CODES = {"float16": 2**10 - 1, "bfloat16": 2**7 - 1}
 _PREFETCH_BYTES = 4096
-_CACHED_INPUT = 1 << 20  # a smaller input gains nothing from prefetching
 
 
 class Plan(NamedTuple):
@@ -95,7 +94,7 @@ def plan(
         rounding.output_zero,
         struct.unpack("q", struct.pack("d", rounding.ratio))[0],
         dims[-1].cells,
-        _PREFETCH_BYTES if layouts[0].nbytes > _CACHED_INPUT else 0,
+        _PREFETCH_BYTES if layouts[0].nbytes > machine.unaided_bytes else 0,
     )
     table = 4 * LOOKUP_COLUMNS * (tiling.tiles[-1] + LOOKUP_SPARE) * (stages[-1].method == "lookup")
     scratch = (tiling.capacity * size + table) * (len(stages) > 1 or stages[0].method == "blocks")
