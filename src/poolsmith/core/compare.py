@@ -115,10 +115,7 @@ def _runs(a: Windows, b: Windows) -> Iterator[range]:
 
 
 def _first_with_cells(windows: Windows) -> int:
-    first = 0
-    for run in windows.empty():
-        first = run.stop if run.start == first else first
-    return first if first < windows.count else 0
+    return next(iter(windows.occupied()), 0)
 
 
 def divisor_at(pool: Pool, at: Shape) -> Fraction:

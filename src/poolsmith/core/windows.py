@@ -103,6 +103,15 @@ class Windows(ABC):
         ]
         return [run for run in runs if run]
 
+    def occupied(self) -> range:
+        """From the first output whose window holds a cell to the last; some between may not."""
+        start, stop, empty = 0, self.count, self.empty()
+        for run in empty:
+            start = run.stop if run.start == start else start
+        for run in reversed(empty):
+            stop = run.start if run.stop == stop else stop
+        return range(start, stop)
+
     def at_brink(self) -> range:
         """The outputs whose windows start just where the counted taps end."""
         end = self.counted[1]

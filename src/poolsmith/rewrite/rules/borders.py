@@ -25,7 +25,7 @@ def empty_windows(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
         yield _with_brinks(pool, pool.brink)
         return
     sketch = Sketch(pool)
-    runs = [_from_first_to_last_full(w) for w in pool.windows]
+    runs = [w.occupied() for w in pool.windows]
     if not all(runs):
         corner = sketch.slice(0, dict.fromkeys(pool.axes, range(1)))
         counts = {axis: pool.output_shape[axis] for axis in pool.axes}
@@ -41,15 +41,6 @@ def empty_windows(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
         for axis, run in zip(pool.axes, runs, strict=True)
     }
     yield sketch.graph(sketch.pad(sketch.pool(0, pool, inner)[0], pads, pool.empty))
-
-
-def _from_first_to_last_full(w: Windows) -> range:
-    start, stop, empty = 0, w.count, w.empty()
-    for run in empty:
-        start = run.stop if run.start == start else start
-    for run in reversed(empty):
-        stop = run.start if run.stop == stop else stop
-    return range(start, stop)
 
 
 def _with_brinks(pool: Pool, value: float) -> Graph:
