@@ -39,8 +39,10 @@ def constant_map(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
 def _ratios(w: Sliding, other: Sliding, divides: bool) -> list[Fraction]:
     """Each output's factor; one, if they are all alike; none, if there are too many."""
     alike = other.constant_divisor() and (w.constant_divisor() or not divides)
-    outputs = range(1 if alike else w.count if w.count <= _LONGEST_MAP else 0)
-    return [Fraction(other.divisor(o), w.divisor(o) if divides else 1) for o in outputs]
+    count = 1 if alike else w.count
+    if count > _LONGEST_MAP:
+        return []
+    return [Fraction(other.divisor(o), w.divisor(o) if divides else 1) for o in range(count)]
 
 
 def lp_as_average(pool: Pool, trouble: Trouble) -> Iterator[Graph]:
