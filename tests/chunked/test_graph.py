@@ -11,7 +11,7 @@ from dask.core import get_deps
 
 import poolsmith as ps
 from poolsmith import kernels
-from poolsmith.kernels.cpu.threads import choice
+from poolsmith.kernels.cpu.runtime.threads import choice
 
 
 def dependencies(array):

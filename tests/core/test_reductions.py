@@ -37,8 +37,8 @@ from poolsmith.core.windows import sliding
 from poolsmith.dialects.definition import Call, Definition
 from poolsmith.dialects.registry import DIALECTS
 from poolsmith.dialects.translate import translate
-from poolsmith.kernels.cpu.ahead import CFunction
-from poolsmith.kernels.cpu.triples import cross_machine
+from poolsmith.kernels.cpu.ahead.function import CFunction
+from poolsmith.kernels.cpu.ahead.triples import cross_machine
 from poolsmith.report import explanation
 from tests.rewrite.cases import run_onnx
 

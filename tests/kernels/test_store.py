@@ -156,7 +156,7 @@ def test_the_key_follows_the_generators_source(tmp_path):
     source = "from poolsmith.kernels.keys import key_of; print(key_of(1))"
     keys = [script_output(source, PYTHONPATH=str(tmp_path))]
     assert keys == [key_of(1)]
-    for name in ("core/reductions.py", "kernels/cpu/window/plan.py"):
+    for name in ("core/reductions.py", "kernels/cpu/separable/plan.py"):
         with (copy / name).open("a") as file:
             file.write("# changed\n")
         keys.append(script_output(source, PYTHONPATH=str(tmp_path)))

@@ -13,10 +13,10 @@ from poolsmith.bench.timing import Timed, repeat, wait_until_idle
 from poolsmith.bench.workload import aligned
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.vector import I64, Int, Value, larger
-from poolsmith.kernels.cpu.host import host
-from poolsmith.kernels.cpu.loader import Loaded, object_code
-from poolsmith.kernels.cpu.memory import LINE, address
-from poolsmith.kernels.cpu.threads import team
+from poolsmith.kernels.cpu.runtime.host import host
+from poolsmith.kernels.cpu.runtime.loader import Loaded, object_code
+from poolsmith.kernels.cpu.runtime.memory import LINE, address
+from poolsmith.kernels.cpu.runtime.threads import team
 
 _LINES_A_BLOCK = 4
 _BLOCK = LINE * _LINES_A_BLOCK

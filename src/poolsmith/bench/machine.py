@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import poolsmith
-from poolsmith.kernels.cpu.host import host
+from poolsmith.kernels.cpu.runtime.host import host
 
 _PACKAGES = (
     "numpy",

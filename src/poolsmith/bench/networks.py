@@ -15,7 +15,7 @@ from poolsmith.bench.settings import Settings, WrongValuesError
 from poolsmith.bench.tables import Column, Table
 from poolsmith.bench.timing import race
 from poolsmith.core.errors import import_extra
-from poolsmith.kernels.cpu.background import background
+from poolsmith.kernels.cpu.runtime.background import background
 
 import_extra("torch", "torch")
 

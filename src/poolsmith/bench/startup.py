@@ -18,7 +18,7 @@ from poolsmith.api.operator import describe
 from poolsmith.bench.layers import ChannelOrder, Layer
 from poolsmith.bench.timing import Timed, repeat
 from poolsmith.bench.workload import Workload, channels_first, outputs
-from poolsmith.kernels.cpu.background import background
+from poolsmith.kernels.cpu.runtime.background import background
 
 _EARLY_CALLS = 4
 _STEADY_SECONDS = 0.03

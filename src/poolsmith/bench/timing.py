@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from poolsmith.core.errors import PoolingError
-from poolsmith.kernels.cpu.background import background
+from poolsmith.kernels.cpu.runtime.background import background
 
 Timed: TypeAlias = Callable[[], object]
 

@@ -13,8 +13,8 @@ from poolsmith.core.atomic import replacing
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.operations import Gradient
 from poolsmith.core.pool import Pool
-from poolsmith.kernels.cpu.ahead import CFunction
-from poolsmith.kernels.cpu.triples import cross_machine
+from poolsmith.kernels.cpu.ahead.function import CFunction
+from poolsmith.kernels.cpu.ahead.triples import cross_machine
 
 
 def command(

@@ -10,7 +10,7 @@ from poolsmith.core.operations import Fractional, Operation
 from poolsmith.kernels.codegen.arithmetic import require_offered
 from poolsmith.kernels.cpu import runner as cpu_runner
 from poolsmith.kernels.cpu.runner import Runner
-from poolsmith.kernels.cpu.threads import get_num_threads, set_num_threads, threading_as
+from poolsmith.kernels.cpu.runtime.threads import get_num_threads, set_num_threads, threading_as
 from poolsmith.kernels.layout import Layout
 
 __all__ = [

@@ -1,8 +1,8 @@
 import pytest
 
 from poolsmith import kernels
-from poolsmith.kernels.cpu import launch
-from poolsmith.kernels.cpu.window import tiling
+from poolsmith.kernels.cpu.runtime import launch
+from poolsmith.kernels.cpu.separable import tiling
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def vary(monkeypatch):
             monkeypatch.setattr(tiling, "TILE_CELLS", 256)
             monkeypatch.setattr(tiling, "SHORTEST_ROW", 16)
         if seed % 11 == 0:
-            monkeypatch.setattr("poolsmith.kernels.cpu.window.plan.MOST_SCRATCH", 0)
+            monkeypatch.setattr("poolsmith.kernels.cpu.separable.plan.MOST_SCRATCH", 0)
 
     yield apply
     kernels.set_num_threads(before)

@@ -11,10 +11,10 @@ import poolsmith as ps
 from poolsmith import reference
 from poolsmith.api.operator import describe
 from poolsmith.cli.main import main
-from poolsmith.kernels.cpu import loader
-from poolsmith.kernels.cpu.ahead import CFunction
-from poolsmith.kernels.cpu.native import native
-from poolsmith.kernels.cpu.triples import cross_machine
+from poolsmith.kernels.cpu.ahead.function import CFunction
+from poolsmith.kernels.cpu.ahead.triples import cross_machine
+from poolsmith.kernels.cpu.runtime import loader
+from poolsmith.kernels.cpu.runtime.native import native
 from tests.kernels.cases import SUPPORTED, assert_same, is_exact, random_pool, random_values
 
 FAMILIES = ["x86_64", "aarch64", "riscv64"]

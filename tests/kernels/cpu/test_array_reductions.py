@@ -7,7 +7,8 @@ import pytest
 
 from poolsmith import kernels, reference
 from poolsmith.core.operations import Totals
-from poolsmith.kernels.cpu import launch, mode
+from poolsmith.kernels.cpu.direct import mode
+from poolsmith.kernels.cpu.runtime import launch
 from tests.kernels.cases import (
     assert_matches_reference,
     is_exact,

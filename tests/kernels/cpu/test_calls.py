@@ -13,8 +13,8 @@ import pytest
 import poolsmith as ps
 from poolsmith import kernels
 from poolsmith.bench.startup import interrupt_delay
-from poolsmith.kernels.cpu import interrupts, memory
-from poolsmith.kernels.cpu.memory import address
+from poolsmith.kernels.cpu.runtime import interrupts, memory
+from poolsmith.kernels.cpu.runtime.memory import address
 from poolsmith.kernels.keys import key_of
 from tests.kernels.cases import assert_matches_reference, is_exact, random_pool, random_values
 from tests.kernels.processes import script_output

@@ -14,9 +14,9 @@ from poolsmith.core.operations import Gradient
 from poolsmith.core.pool import Pool
 from poolsmith.core.reductions import Max, Mean, Norm
 from poolsmith.core.windows import sliding
-from poolsmith.kernels.cpu import launch
-from poolsmith.kernels.cpu.memory import address
-from poolsmith.kernels.cpu.window import tiling
+from poolsmith.kernels.cpu.runtime import launch
+from poolsmith.kernels.cpu.runtime.memory import address
+from poolsmith.kernels.cpu.separable import tiling
 from tests.kernels.cases import assert_matches_reference, is_exact, random_pool, random_values
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")

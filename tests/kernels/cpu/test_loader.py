@@ -5,10 +5,10 @@ from llvmlite import binding
 
 import poolsmith as ps
 from poolsmith.kernels.codegen.machine import Machine
-from poolsmith.kernels.cpu import native
-from poolsmith.kernels.cpu.host import host
-from poolsmith.kernels.cpu.loader import Loaded, object_code
-from poolsmith.kernels.cpu.objects import require_resolved, undefined_symbols
+from poolsmith.kernels.cpu.runtime import native
+from poolsmith.kernels.cpu.runtime.host import host
+from poolsmith.kernels.cpu.runtime.loader import Loaded, object_code
+from poolsmith.kernels.cpu.runtime.objects import require_resolved, undefined_symbols
 
 CONVERSION = "define double @f(i128 %x) { %y = sitofp i128 %x to double  ret double %y }"
 CALL = "declare i64 @{0}(i64) define i64 @f() {{ %y = call i64 @{0}(i64 -7)  ret i64 %y }}"

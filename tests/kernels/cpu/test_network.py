@@ -5,8 +5,8 @@ from collections import Counter
 
 import pytest
 
-from poolsmith.kernels.cpu.window.network import Network
-from poolsmith.kernels.cpu.window.recipe import Form
+from poolsmith.kernels.cpu.separable.recipe import Form
+from poolsmith.kernels.cpu.separable.stages.network import Network
 
 
 def cells(network, level, position, tap=0):

@@ -9,7 +9,7 @@ import pytest
 import poolsmith as ps
 from poolsmith.kernels.codegen import numerics
 from poolsmith.kernels.codegen.vector import F64, I64, I128, U64
-from poolsmith.kernels.cpu import elementwise
+from poolsmith.kernels.cpu.backward import elementwise
 from tests.kernels.cases import BFLOAT16, INTEGERS
 
 

@@ -10,7 +10,7 @@ from poolsmith.core.operations import Fractional, Gradient, Mask, Totals, Unmask
 from poolsmith.core.pool import Numbering, Pool
 from poolsmith.core.reductions import Max, Mean
 from poolsmith.core.windows import adaptive, fractional, sliding
-from poolsmith.kernels.cpu import launch
+from poolsmith.kernels.cpu.runtime import launch
 from tests.kernels.cases import (
     FLOATS,
     SUPPORTED,

@@ -7,8 +7,8 @@ import pytest
 
 import poolsmith as ps
 from poolsmith.api.operator import describe
-from poolsmith.kernels.cpu.ahead import CFunction
-from poolsmith.kernels.cpu.triples import cross_machine
+from poolsmith.kernels.cpu.ahead.function import CFunction
+from poolsmith.kernels.cpu.ahead.triples import cross_machine
 from tests.kernels.cases import assert_same, is_exact, random_values
 from tests.kernels.cpu.test_ahead import CASES, DRIVER, tool
 

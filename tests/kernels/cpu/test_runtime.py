@@ -11,10 +11,10 @@ import pytest
 import poolsmith as ps
 from poolsmith.api.operator import describe
 from poolsmith.core.cache import BoundedCache
-from poolsmith.kernels.cpu import compiling, launch
-from poolsmith.kernels.cpu.background import background
-from poolsmith.kernels.cpu.host import host
-from poolsmith.kernels.cpu.window.plan import plan
+from poolsmith.kernels.cpu.runtime import compiling, launch
+from poolsmith.kernels.cpu.runtime.background import background
+from poolsmith.kernels.cpu.runtime.host import host
+from poolsmith.kernels.cpu.separable.plan import plan
 from poolsmith.kernels.layout import Layout
 from tests.kernels.processes import script_output
 
@@ -23,7 +23,8 @@ def test_import_compiles_nothing_and_loads_no_extra():
     loaded = script_output("""
         import sys, poolsmith
         extras = {"torch", "onnx", "dask", "matplotlib", "ai_edge_litert", "typer", "ml_dtypes"}
-        print(sorted(extras & set(sys.modules)), len(poolsmith.kernels.cpu.compiling.kernels))
+        compiled = poolsmith.kernels.cpu.runtime.compiling.kernels
+        print(sorted(extras & set(sys.modules)), len(compiled))
     """)
     assert loaded == "[] 0"
 

@@ -11,13 +11,13 @@ import poolsmith as ps
 from poolsmith import kernels
 from poolsmith.api.operator import describe
 from poolsmith.core.cache import BoundedCache
-from poolsmith.kernels.cpu import compiling, launch, loader
-from poolsmith.kernels.cpu.background import background
+from poolsmith.kernels.cpu.runtime import compiling, launch, loader
+from poolsmith.kernels.cpu.runtime.background import background
 from tests.kernels.processes import script_output
 
 EVERY_KIND = """
     import hashlib, os, sys, numpy as np, poolsmith as ps
-    from poolsmith.kernels.cpu import loader
+    from poolsmith.kernels.cpu.runtime import loader
     if os.environ["COMPILES"] == "no":
         loader.Machine.parse = None
     x = np.random.default_rng(0).standard_normal((1, 8, 120, 120), "float32")
@@ -156,8 +156,8 @@ def test_a_compile_leaves_the_collector_little_to_do(built):
 
 MANY_HOT_SIZES = """
     import os, signal, time, numpy as np, poolsmith as ps
-    from poolsmith.kernels.cpu import launch
-    from poolsmith.kernels.cpu.background import background
+    from poolsmith.kernels.cpu.runtime import launch
+    from poolsmith.kernels.cpu.runtime.background import background
     launch._HOT_SECONDS = 0
     signal.alarm(100)
     def heat(side):

@@ -14,10 +14,10 @@ from poolsmith.core.pool import Numbering, Pool
 from poolsmith.core.reductions import Max, Mean
 from poolsmith.core.windows import sliding
 from poolsmith.kernels.codegen.machine import Caches
-from poolsmith.kernels.cpu import launch, pooling
-from poolsmith.kernels.cpu.host import host
-from poolsmith.kernels.cpu.window import tiling
-from poolsmith.kernels.cpu.window.plan import plan
+from poolsmith.kernels.cpu.runtime import launch
+from poolsmith.kernels.cpu.runtime.host import host
+from poolsmith.kernels.cpu.separable import pooling, tiling
+from poolsmith.kernels.cpu.separable.plan import plan
 from poolsmith.kernels.layout import Layout
 from tests.kernels.cases import (
     FLOATS,

@@ -14,10 +14,12 @@ from poolsmith.core.operations import (
     Unpool,
 )
 from poolsmith.core.pool import Pool
-from poolsmith.kernels.cpu import fractional, gradient, masks, pooling, scatter
-from poolsmith.kernels.cpu.launch import Launch
-from poolsmith.kernels.cpu.memory import allocator
-from poolsmith.kernels.cpu.native import Shortcut
+from poolsmith.kernels.cpu.backward import gradient, masks, scatter
+from poolsmith.kernels.cpu.direct import fractional
+from poolsmith.kernels.cpu.runtime.launch import Launch
+from poolsmith.kernels.cpu.runtime.memory import allocator
+from poolsmith.kernels.cpu.runtime.native import Shortcut
+from poolsmith.kernels.cpu.separable import pooling
 from poolsmith.kernels.layout import Layout, fresh_outputs, require_shapes
 
 Runner: TypeAlias = Callable[..., tuple[Array, ...]]

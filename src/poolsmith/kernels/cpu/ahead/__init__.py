@@ -1,0 +1,1 @@
+"""Pools as C functions, built ahead of time."""

@@ -1,0 +1,1 @@
+"""Gradients and unpooling: gathers for short windows, and a scatter for the rest."""

@@ -1,1 +1,0 @@
-"""Gradients and unpooling of short windows, by gathering."""

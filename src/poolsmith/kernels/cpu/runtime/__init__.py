@@ -1,0 +1,1 @@
+"""From a kernel's source to a running call: compiling, loading, threads and memory."""

@@ -1,0 +1,292 @@
+"""The machine code that all kernels share: the way in from Python, and the workers' loop.
+
+A kernel is a function of a *job*, which each of a call's threads runs once. It holds no address of
+this process, and neither does this module, so both can be kept on disk.
+"""
+
+import ctypes
+from collections.abc import Callable
+from functools import partial
+from typing import Literal, NamedTuple, TypeAlias
+
+from llvmlite import binding, ir
+
+from poolsmith.core.dtypes import Array
+from poolsmith.kernels import store
+from poolsmith.kernels.codegen.code import Code, State
+from poolsmith.kernels.codegen.machine import Machine
+from poolsmith.kernels.codegen.vector import I32, I64, Int, Value, larger, llvm_type, select
+from poolsmith.kernels.cpu.runtime.cpython import builtin, c_function
+from poolsmith.kernels.cpu.runtime.host import DETECTED
+from poolsmith.kernels.cpu.runtime.loader import Loaded, llvm_lock, object_code
+from poolsmith.kernels.cpu.runtime.memory import (
+    DATA_OFFSET,
+    DTYPE_OFFSET,
+    LINE,
+    RANK_OFFSET,
+    SHAPE_OFFSET,
+    STRIDES_OFFSET,
+)
+
+Shortcut: TypeAlias = Callable[[Array], Array | tuple[Array, ...] | Literal[False]]
+
+MOST_THREADS = 1024
+MOST_ARRAYS = 16
+
+# A launch's table, as byte offsets. The kernel's sizes come last, its scratch bytes first.
+KERNEL, CANCELLED, UNTIMED, SIZES = range(0, 32, 8)
+# A job, likewise. Threads claim the tasks from NEXT up to STOP. The arrays' addresses come last.
+TABLE, SCRATCH, CHUNK, NEXT, STOP, SLOT, STATUS, _FLOAT_MODE, ARRAYS = range(0, 72, 8)
+_CLAIMS_PER_THREAD = 8
+_FLOAT_MODE_WORDS = 16  # room for any C library's fenv_t
+
+MAILBOX_BYTES = 128  # each worker's mailbox has cache lines of its own
+_BUSY, _WORK, _JOB = 0, 8, 16  # byte offsets in the team's first mailbox, which is the caller's
+_STATE, MAILBOX_LOCK = 0, 8  # byte offsets in a worker's
+_IDLE, _ASLEEP, _OFFERED, _RUNNING = range(4)
+_SPINS = 5000  # some hundred microseconds: enough to bridge the gap between two calls
+
+_IMPORTS = (
+    "PyBool_FromLong",
+    "PyEval_RestoreThread",
+    "PyEval_SaveThread",
+    "PyLong_AsVoidPtr",
+    "PyMem_Free",
+    "PyMem_Malloc",
+    "PyObject_Vectorcall",
+    "PyThread_acquire_lock",
+    "PyThread_release_lock",
+    "PyTuple_GetItem",
+    "PyTuple_Size",
+    "Py_DecRef",
+    "fegetenv",
+    "fesetenv",
+)
+
+
+class Native(NamedTuple):
+    run: Callable[..., bool]
+    """`run(table, scratch, threads, launcher, first, stop, arrays)` does those tasks, and says
+    whether the kernel reported."""
+    shortcut: Callable[..., Array | tuple[Array, ...] | Literal[False]]
+    """`shortcut(owner, table, terms, new_outputs, x)` fills `new_outputs(x)` on one thread, and
+    returns them. `terms` are the tasks, whether to keep the GIL, whether the outputs are one bare
+    array, and the address of the dtype, the rank, shape and strides that `x` must have. False
+    leaves the call to Python: `x` is laid out otherwise, the call is due to be timed, or the kernel
+    reported."""
+    launcher: int
+    """The address of the launcher for the team."""
+    serve: int
+    """The address of a worker's loop, which takes its mailbox."""
+    mailboxes: int
+
+
+_native: Native | None = None
+
+
+def native() -> Native:
+    global _native
+    if _native is None:
+        with llvm_lock:
+            _native = _native or _load(DETECTED)
+    return _native
+
+
+def _load(machine: Machine) -> Native:
+    code = store.compiled(
+        (Native, machine, DATA_OFFSET), lambda: object_code(_module(machine), machine)
+    )
+    for name in _IMPORTS:
+        binding.add_symbol(name, c_function(name))
+    loaded = Loaded(code, machine)
+    # Workers may still be spinning at exit, so their code and memory must never be freed.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))
+    functions = builtin(loaded, "run"), builtin(loaded, "shortcut")
+    return Native(*functions, *map(loaded.address, ("launch", "serve", "team")))
+
+
+def _module(machine: Machine) -> ir.Module:
+    module = ir.Module()
+    team = ir.GlobalVariable(
+        module, ir.ArrayType(ir.IntType(8), MAILBOX_BYTES * MOST_THREADS), "team"
+    )
+    team.initializer, team.align = team.value_type(None), MAILBOX_BYTES
+    for name in _IMPORTS:
+        ir.Function(module, ir.FunctionType(ir.VoidType(), []), name)
+    serve, launch = Code(module, machine, "serve", 1), Code(module, machine, "launch", 4)
+    _emit_serve(serve, _address(serve, "team"))
+    _emit_launch(launch, _address(launch, "team"))
+    _emit_share(Code(module, machine, "share", 1))
+    _emit_run(Code(module, machine, "run", 3, returns=True))
+    _emit_shortcut(Code(module, machine, "shortcut", 3, returns=True))
+    return module
+
+
+def _address(code: Code, name: str) -> Value:
+    symbol = code.function.module.get_global(name)
+    return Value(code.builder, code.builder.ptrtoint(symbol, llvm_type(I64)), I64)
+
+
+def _call(code: Code, name: str, *arguments: Int) -> Value:
+    return code.call(_address(code, name), *arguments)
+
+
+def _arguments(code: Code, count: int) -> list[Value]:
+    return [code.load(code.arguments[1] + 8 * number) for number in range(count)]
+
+
+def _new_job(code: Code, table: Value, scratch: Value, first: Int, stop: Value) -> Value:
+    job = code.stack(ARRAYS // 8 + MOST_ARRAYS)
+    fields = {TABLE: table, SCRATCH: scratch, NEXT: first, STOP: stop, CHUNK: stop - first}
+    for offset, word in (*fields.items(), (SLOT, 0), (STATUS, 0)):
+        code.store(job + offset, word)
+    return job
+
+
+def _store_addresses(code: Code, place: Value, arrays: Value) -> None:
+    for number in code.loop(0, _call(code, "PyTuple_Size", arrays)):
+        array = _call(code, "PyTuple_GetItem", arrays, number)
+        code.store(place + 8 * number, code.load(array + DATA_OFFSET))
+
+
+def _work(code: Code, job: Value) -> None:
+    code.call(code.load(code.load(job + TABLE) + KERNEL), job)
+
+
+def _without_the_gil(code: Code, body: Callable[[], object]) -> None:
+    released = _call(code, "PyEval_SaveThread")
+    body()
+    _call(code, "PyEval_RestoreThread", released)
+
+
+def _emit_run(code: Code) -> None:
+    table, scratch, *numbers, arrays = _arguments(code, 7)
+    table, scratch = code.load(table + DATA_OFFSET), code.load(scratch + DATA_OFFSET)
+    threads, launcher, first, stop = (_call(code, "PyLong_AsVoidPtr", n) for n in numbers)
+    job, mode = _new_job(code, table, scratch, first, stop), code.stack(_FLOAT_MODE_WORDS)
+    _store_addresses(code, job + ARRAYS, arrays)
+
+    def together() -> None:
+        code.store(job + CHUNK, larger((stop - first) // (threads * _CLAIMS_PER_THREAD), 1))
+        code.store(job + _FLOAT_MODE, mode)
+        _call(code, "fegetenv", mode)
+        code.call(launcher, _address(code, "share"), job, threads, 0)
+
+    _without_the_gil(code, lambda: code.branch(threads > 1, together, lambda: _work(code, job)))
+    code.finish(_call(code, "PyBool_FromLong", code.load(job + STATUS)))
+
+
+def _emit_shortcut(code: Code) -> None:
+    _, table, terms, new_outputs, x = _arguments(code, 5)
+    table, terms = code.load(table + DATA_OFFSET), code.load(terms + DATA_OFFSET)
+    tasks, keeps_gil, alone, dtype, rank = (code.load(terms + 8 * number) for number in range(5))
+
+    def decline_if(condition: Value, *owned: Value) -> None:
+        with code.builder.if_then(condition.node, likely=False):
+            for reference in owned:
+                _call(code, "Py_DecRef", reference)
+            code.finish(_call(code, "PyBool_FromLong", 0))
+
+    untimed = code.load(table + UNTIMED)
+    decline_if((untimed <= 0) | ~code.load(x + DTYPE_OFFSET).equals(dtype))
+    decline_if(~code.load(x + RANK_OFFSET, I32).cast(I64).equals(rank))
+    for axis in code.loop(0, rank):
+        for field, expected in ((SHAPE_OFFSET, 5), (STRIDES_OFFSET, 5 + rank)):
+            found = code.load(code.load(x + field) + 8 * axis)
+            decline_if(~found.equals(code.load(terms + 8 * (expected + axis))))
+    code.store(table + UNTIMED, untimed - 1)
+
+    outputs = _call(code, "PyObject_Vectorcall", new_outputs, code.arguments[1] + 8 * 4, 1, 0)
+    with code.builder.if_then(outputs.equals(0).node, likely=False):
+        code.finish(0)  # with the exception that it raised
+    room = _call(code, "PyMem_Malloc", code.load(table + SIZES) + LINE)
+    decline_if(room.equals(0), outputs)
+    job = _new_job(code, table, (room + LINE) & -LINE, 0, tasks)
+    code.store(job + ARRAYS, code.load(x + DATA_OFFSET))
+    code.branch(
+        alone > 0,
+        lambda: code.store(job + ARRAYS + 8, code.load(outputs + DATA_OFFSET)),
+        lambda: _store_addresses(code, job + ARRAYS + 8, outputs),
+    )
+    work = partial(_work, code, job)
+    code.branch(keeps_gil > 0, work, lambda: _without_the_gil(code, work))
+    _call(code, "PyMem_Free", room)
+    reported = code.load(job + STATUS) > 0
+    code.branch(reported, lambda: code.store(table + UNTIMED, 0))
+    decline_if(reported, outputs)
+    code.finish(outputs)
+
+
+def _emit_share(code: Code) -> None:
+    """One thread's part, with the caller's rounding and flushing. A lent thread keeps its own."""
+    (job,), own = code.arguments, code.stack(_FLOAT_MODE_WORDS)
+    _call(code, "fegetenv", own)
+    _call(code, "fesetenv", code.load(job + _FLOAT_MODE))
+    _work(code, job)
+    _call(code, "fesetenv", own)
+    code.finish()
+
+
+def _pause(code: Code) -> None:
+    if code.machine.is_x86:
+        code.intrinsic("llvm.x86.sse2.pause")
+
+
+def _emit_serve(code: Code, team: Value) -> None:
+    """A worker's life: take offered jobs, spin for a while after each, then sleep."""
+    (mailbox,) = code.arguments
+    state = mailbox + _STATE
+
+    def work() -> None:
+        code.call(code.load(team + _WORK), code.load(team + _JOB))
+        code.atomic("xchg", state, _IDLE)
+
+    def sleep() -> None:
+        _call(code, "PyThread_acquire_lock", code.load(mailbox + MAILBOX_LOCK), 1)
+
+    def turn(carried: State) -> tuple[bool, State]:
+        (spins,) = carried
+        offered, tired = code.load_atomic(state).equals(_OFFERED), spins >= _SPINS
+        code.branch(offered, lambda: code.branch(code.swap_if(state, _OFFERED, _RUNNING), work))
+        code.branch(tired, lambda: code.branch(code.swap_if(state, _IDLE, _ASLEEP), sleep))
+        _pause(code)
+        return True, (select(offered | tired, 0, spins + 1),)
+
+    code.repeat((code.value(0),), turn)
+    code.finish()
+
+
+def _emit_launch(code: Code, team: Value) -> None:
+    """Offer a job to the workers and work on it too. A worker that comes late is not awaited."""
+    work, job, threads, _ = code.arguments
+
+    def mailbox(worker: Int) -> Int:
+        return team + worker * MAILBOX_BYTES
+
+    def offer(box: Int) -> None:
+        asleep = code.atomic("xchg", box + _STATE, _OFFERED).equals(_ASLEEP)
+        code.branch(
+            asleep, lambda: _call(code, "PyThread_release_lock", code.load(box + MAILBOX_LOCK))
+        )
+
+    def collect(box: Int) -> None:
+        def wait(_: State) -> tuple[Value, State]:
+            _pause(code)
+            return code.load_atomic(box + _STATE).equals(_RUNNING), ()
+
+        code.swap_if(box + _STATE, _OFFERED, _IDLE)
+        code.repeat((), wait)
+
+    def together() -> None:
+        code.store(team + _WORK, work)
+        code.store(team + _JOB, job)
+        for worker in code.loop(1, threads):
+            offer(mailbox(worker))
+        code.call(work, job)
+        for worker in code.loop(1, threads):
+            collect(mailbox(worker))
+        code.atomic("xchg", team + _BUSY, 0)
+
+    # While one caller has the team, any other works alone.
+    code.branch(code.swap_if(team + _BUSY, 0, 1), together, lambda: code.call(work, job))
+    code.finish()

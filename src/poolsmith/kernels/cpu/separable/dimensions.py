@@ -1,0 +1,127 @@
+"""A pool's axes as the few dimensions that a kernel loops over."""
+
+from collections.abc import Sequence
+
+from poolsmith.core.dtypes import Shape
+from poolsmith.core.pool import Pool
+from poolsmith.core.windows import Proportional, Sliding, Windows, whole
+from poolsmith.kernels.cpu.separable.recipe import Extent
+from poolsmith.kernels.layout import Layout
+
+_MOST_CHANNELS = 4  # more channels than this fill enough of a vector on their own
+_SMALLEST_VECTOR = 16
+
+
+class Dim:
+    """Each new size builds a few of these, so what is asked of them is worked out once."""
+
+    __slots__ = ("axis", "cells", "count", "dilation", "size", "strides", "weight", "windows")
+
+    def __init__(
+        self, axis: int, size: int, strides: Shape, weight: int = 0, windows: Windows | None = None
+    ) -> None:
+        self.axis, self.size, self.windows = axis, size, windows
+        self.strides = strides
+        """In bytes, for the input and each output."""
+        self.weight = weight
+        """What a step adds to an index."""
+        self.count = size if windows is None else windows.count
+        self.cells = 1 if windows is None else max(min(windows.longest, size), 1)
+        """No window holds more."""
+        self.dilation = windows.dilation if isinstance(windows, Sliding) else 1
+
+    def extent(self, factors: int = 0) -> Extent[int]:
+        windows = self.windows
+        if windows is None:
+            table = (1, 0, 1, 1, (0, self.size))
+        elif isinstance(windows, Sliding):
+            start = -windows.before
+            table = (windows.stride, start, start + windows.span, 1, windows.counted)
+        else:
+            assert isinstance(windows, Proportional)
+            table = (windows.pace, windows.start, windows.stop, windows.scale, windows.counted)
+        return Extent(self.size, self.count, *table, self.strides, self.weight, factors)
+
+
+def _is_whole(windows: Windows) -> bool:
+    return windows.count == 1 and windows.taps(0) == range(windows.size) == windows.cells(0)
+
+
+def _is_identity(windows: Windows) -> bool:
+    regular = isinstance(windows, Sliding) and windows.kernel == windows.stride == 1
+    return regular and windows.count == windows.size and windows.taps(0).start == 0
+
+
+def _merged(outer: Dim, inner: Dim, ordered: bool) -> Dim | None:
+    """One dimension that does the work of two, if there is one."""
+    if outer.weight != inner.weight * inner.size:
+        return None
+    size = outer.size * inner.size
+    if outer.windows is None and inner.windows is None:
+        if all(a == b * inner.size for a, b in zip(outer.strides, inner.strides, strict=True)):
+            return Dim(inner.axis, size, inner.strides, inner.weight)
+    elif (
+        outer.count == inner.count == 1
+        and outer.strides[0] == inner.strides[0] * inner.size
+        and all(
+            w and _is_whole(w) and w.divisor(0) == w.size for w in (outer.windows, inner.windows)
+        )
+        and not (ordered and outer.axis + 1 != inner.axis)
+    ):
+        return Dim(inner.axis, size, inner.strides, inner.weight, whole(size))
+    return None
+
+
+def dimensions(pool: Pool, layouts: Sequence[Layout], weighted: bool) -> tuple[list[Dim], Dim]:
+    """The dimensions in memory order, and the row's pixel as a dimension of its own.
+
+    The first is never pooled, so that a batch of one needs no kernel of its own.
+    """
+    source, result = layouts[:2]
+    lengths = zip(source.shape, source.strides, strict=True)
+    broadcast = 0 in source.strides and any(n > 1 and not stride for n, stride in lengths)
+    strides = list(zip(*[layout.strides for layout in layouts], strict=True))
+    weights = pool.index_weights()[0] if pool.numbering else (0,) * len(pool.shape)
+    windows_of = dict(zip(pool.axes, pool.windows, strict=True))
+    in_window = pool.numbering is not None and pool.numbering.scope == "window"
+    dims: list[Dim] = []
+    for axis in (result if broadcast else source).order():
+        windows, weight = windows_of.get(axis), weights[axis]
+        if windows and not weighted and _is_identity(windows):
+            windows, weight = None, 0 if in_window else weight
+        if windows is None and pool.shape[axis] == 1:
+            continue
+        dim = Dim(axis, pool.shape[axis], strides[axis], weight, windows)
+        mergeable = dims and not (weighted and windows)
+        merged = _merged(dims[-1], dim, pool.numbering is not None) if mergeable else None
+        if merged:
+            dims[-1] = merged
+        else:
+            dims.append(dim)
+
+    sizes = tuple([layout.dtype.itemsize for layout in layouts])
+    single = pixel = Dim(-1, 1, sizes)
+    if len(dims) > 1 and dims[-1].windows is None and dims[-2].windows is not None:
+        row, channels = dims[-2:]
+        few = channels.size <= _MOST_CHANNELS
+        short = few or channels.size * sizes[0] < _SMALLEST_VECTOR
+        if short and _interleaved(row, channels, sizes):
+            pixel = dims.pop()
+        elif few:
+            dims.insert(0, dims.pop())
+    if len(dims) < 2 or dims[0].windows is not None:
+        dims = [single, *(dims or [single])]
+    return dims, pixel
+
+
+def _interleaved(row: Dim, channels: Dim, sizes: Shape) -> bool:
+    return channels.strides == sizes and all(is_dense(row, channels.size, sizes))
+
+
+def is_dense(row: Dim, pixel: int, sizes: Shape) -> list[bool]:
+    """For each array, whether the row's elements are neighbours."""
+    dense = [
+        row.count == 1 or stride == pixel * n for stride, n in zip(row.strides, sizes, strict=True)
+    ]
+    dense[0] = row.size == 1 or row.strides[0] == pixel * sizes[0]
+    return dense

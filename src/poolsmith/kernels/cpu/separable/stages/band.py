@@ -1,0 +1,168 @@
+"""A few neighbouring output rows, whose windows share the input rows that they load."""
+
+import itertools
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import NamedTuple
+
+from poolsmith.core.windows import ceil_div
+from poolsmith.kernels.codegen.code import State
+from poolsmith.kernels.codegen.vector import Int, Predicate, every, known, larger, select, smaller
+from poolsmith.kernels.cpu.separable.rows import Input
+from poolsmith.kernels.cpu.separable.stages.across import Pass
+from poolsmith.kernels.cpu.separable.strategy import power_of_two
+
+
+class _Tap(NamedTuple):
+    """Where one tap lies along one dimension."""
+
+    position: Int
+    """Moved onto the nearest cell if it is padding, so that it can always be loaded."""
+    is_cell: Predicate
+    key: Int
+    leads: int
+
+
+def each_band(
+    step: Pass, across: Sequence[int], leaps: dict[int, int | None], emit: Callable[["Band"], None]
+) -> None:
+    """Loop over a tile's bands, and over its other dimensions by `leaps`."""
+    tile = step.tile
+
+    def emit_at(at: Sequence[Int], inner: bool) -> None:
+        emit(Band(step, across, at, inner))
+
+    # Borders cost a sum masks and divisors, so once sizes are hot they get code of their own.
+    apart = isinstance(tile.row.extent.size, int) and not tile.reducer.reduction.idempotent
+    for at in step.rows(leaps | dict.fromkeys(across[-1:], step.stage.band)):
+        arms = partial(emit_at, at, True), partial(emit_at, at, False)
+        tile.code.branch(apart and _is_inner(step, across, at), *arms, likely=True)
+
+
+def _is_inner(step: Pass, across: Sequence[int], at: Sequence[Int]) -> Predicate:
+    """Whether a band lies within its tile, and its windows have no padding and whole divisors."""
+    tests = []
+    for number in across:
+        axis, rows = step.tile.axes[number], step.stage.band if number == across[-1] else 1
+        (start, length), first, last = step.runs[number], at[number], at[number] + (rows - 1)
+        tests += [rows == 1 or last < start + length, axis.is_inside(first), axis.is_inside(last)]
+        tests.append(not axis.form.divides or axis.is_counted(first, rows))
+    return every(*tests)
+
+
+class Band:
+    """The windows at `at` along the `across` dimensions, and the next few along the last."""
+
+    def __init__(self, step: Pass, across: Sequence[int], at: Sequence[Int], inner: bool) -> None:
+        """`inner` promises what `_is_inner` tests."""
+        self.inner = inner
+        self._step, self._across, self._at = step, across, at
+        self._rows, self._reducer = step.stage.band, step.tile.reducer
+        self._taps = [self._along(number) for number in across]
+        forms = [step.tile.axes[number].form for number in across]
+        shifts = [form.key_shift for form in forms]
+        self._in_order = (
+            isinstance(step.source, Input)
+            and shifts == sorted(shifts, reverse=True)
+            and all(form.dilation == 1 for form in forms)
+        )
+        self.loads = math.prod(map(len, self._taps))
+
+    def outputs(self) -> list[list[Int]]:
+        """Each row's position. Those beyond the tile repeat its last, so write them first."""
+        rows = [list(self._at) for _ in range(self._rows)]
+        for offset, row in list(enumerate(rows))[1:]:
+            number = self._across[-1]
+            start, length = self._step.runs[number]
+            row[number] += offset
+            if not self.inner and (not isinstance(length, int) or length % self._rows):
+                row[number] = smaller(row[number], start + (length - 1))
+        return rows
+
+    def read(
+        self,
+        moved: dict[int, Int],
+        position: Int,
+        lanes: int,
+        count: "Int | None" = None,
+        leads: bool = True,
+    ) -> State:
+        """One partial result for each row, end to end. Only a read that `leads` prefetches."""
+        reducer = self._reducer
+
+        def load(taps: Sequence[_Tap]) -> State:
+            places = {n: tap.position for n, tap in zip(self._across, taps, strict=True)} | moved
+            row = [places.get(number, place) for number, place in enumerate(self._at)]
+            ahead = leads * math.prod(tap.leads for tap in taps)
+            cells = self._step.source.reader(row, ahead)(position, lanes, count)
+            cells = reducer.at_tap(cells, sum(tap.key for tap in taps), 0)
+            return reducer.only_if(every(*(tap.is_cell for tap in taps)), cells)
+
+        if self._rows == 1:
+            rows = [load(taps) for taps in itertools.product(*self._taps)]
+            return reducer.merge_all(rows, self._in_order)
+        *others, last = self._taps
+        rows = [
+            reducer.merge_all([load((*taps, tap)) for taps in itertools.product(*others)])
+            for tap in last
+        ]
+        form = self._step.tile.axes[self._across[-1]].form
+        group = min(power_of_two(ceil_div(form.kernel, form.stride)), self._rows)
+        windows = []
+        for first in range(0, self._rows * form.stride, group * form.stride):
+            # Every window is an end of its group's first, then a start of the rows after that.
+            head, rest = rows[first:][: form.kernel], rows[first + form.kernel :]
+            ends = list(itertools.accumulate(head[::-1], lambda b, a: reducer.merge(a, b)))
+            starts = list(itertools.accumulate(rest[: (group - 1) * form.stride], reducer.merge))
+            windows += [
+                reducer.merge(ends[-1 - skipped], starts[skipped - 1]) if skipped else ends[-1]
+                for skipped in range(0, group * form.stride, form.stride)
+            ]
+        return tuple(field for window in windows for field in window)
+
+    def _rows_adjoin(self, number: int) -> bool:
+        """Whether a sweep reads whole rows that follow each other in memory along a dimension."""
+        tile = self._step.tile
+        axis, row = tile.axes[number], tile.row.extent
+        return (
+            self._step.stage.dims[-2:] == (number, len(tile.axes) - 1)
+            and axis.form.dilation == 1
+            and isinstance(row.size, int)
+            and isinstance(row.count, int)
+            and known(axis.extent.strides[0], row.size * tile.pixel * tile.recipe.elements[0].size)
+            and known(tile.row.outputs.length, row.count)
+        )
+
+    def _along(self, number: int) -> list[_Tap]:
+        axis, output = self._step.tile.axes[number], self._at[number]
+        form, size = axis.form, axis.extent.size
+        rows = self._rows if number == self._across[-1] else 1
+        length = self._step.runs[number].length
+        # Only a tile that ends inside a band reads beyond its halo.
+        exact = rows == 1 or (isinstance(length, int) and length % rows == 0)
+        stop = size if exact else axis.cells.start + axis.cells.length
+        # A tile of nothing but padding has no cell in scratch memory, so its first row stands in.
+        nearest = stop - 1
+        if not isinstance(self._step.source, Input):
+            nearest = larger(nearest, axis.cells.start)
+        start, taps = axis.start(output), []
+        fresh = range(max(form.kernel - form.stride, 0), form.kernel + (rows - 1) * form.stride)
+        # Prefetches run best in address order, so where it can, one row makes them for all.
+        adjoin = self._rows_adjoin(number)
+        for tap in range(fresh.stop):
+            cell = tap * form.dilation
+            leads = len(fresh) * (tap == fresh.start) if adjoin else int(tap in fresh)
+            inner = self.inner or (form.unpadded and tap < form.kernel)
+            low = inner or form.unpadded or (axis.start(0) + cell >= 0) is True or start + cell >= 0
+            last = axis.start(axis.extent.count - (rows if exact else 1)) + cell
+            always = (last < size) is True and (exact or tap < form.kernel)
+            high = inner or always or start + cell < stop
+            position = select(low, select(high, start + cell, nearest), 0)
+            # The nearest cell is in the window anyway, and a maximum may see a cell twice.
+            if self._reducer.reduction.idempotent and form.dilation == 1:
+                key = tap if low is high is True else position - start
+                taps.append(_Tap(position, True, key * (1 << form.key_shift), leads))
+            else:
+                taps.append(_Tap(position, every(low, high), tap << form.key_shift, leads))
+        return taps

@@ -1,0 +1,133 @@
+"""Long windows across rows: suffixes climb from a group's pivot, and prefixes descend from it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+from poolsmith.kernels.codegen.code import State
+from poolsmith.kernels.codegen.vector import Int, every
+from poolsmith.kernels.cpu.separable.rows import Input
+from poolsmith.kernels.cpu.separable.stages.across import Pass
+from poolsmith.kernels.cpu.separable.stages.groups import Drift, Group, each_group, group_size
+from poolsmith.kernels.cpu.separable.strategy import PAGE
+from poolsmith.kernels.cpu.separable.tiling import SMALL_GROUP, WIDEST, WIDEST_COLUMN
+
+_LONGEST_HELD_ROW = 256
+_FEW_ROWS = 4
+_LONGEST_PREFETCHED = 32
+
+
+def blocks(step: Pass) -> None:
+    tile, (number,) = step.tile, step.stage.dims
+    start, length = (bound * tile.pixel for bound in step.runs[-1])
+    size = group_size(tile.axes[number], step.stage)
+    small = isinstance(size, int) and size * len(tile.reducer.kinds) <= SMALL_GROUP
+    held = small and isinstance(length, int) and length <= _LONGEST_HELD_ROW
+    lanes = step.stage.pixels if held else step.widened(length, _column_vectors(step))
+    for at in step.rows({number: None}):
+        for group in each_group(step, size, unroll=3 if held else 1):
+            for position in tile.code.cover(start, length, lanes):
+                column = _Column(step, group, at, position, lanes, held)
+                column.emit(size if small else group.count)
+
+
+def _column_vectors(step: Pass) -> int:
+    """Where rows evict each other, a visit to one should take as much as the registers hold."""
+    axis = step.tile.axes[step.stage.dims[0]]
+    pitch = axis.extent.strides[0]
+    crowded = isinstance(step.source, Input) and isinstance(pitch, int) and pitch % (PAGE // 2) == 0
+    doubled = Drift(step.tile.reducer, axis.form.kernel).matters
+    return WIDEST_COLUMN if crowded and not doubled else WIDEST
+
+
+class _Column:
+    """One vector's worth of columns, down the windows of one group."""
+
+    def __init__(
+        self, step: Pass, group: Group, at: Sequence[Int], position: Int, lanes: int, held: bool
+    ) -> None:
+        self._step, self._group, self._at = step, group, at
+        self._position, self._lanes, self._held = position, lanes, held
+        self._tile, self._reducer, self._number = step.tile, step.tile.reducer, step.stage.dims[0]
+        self._form = step.tile.axes[self._number].form
+        self._drift = Drift(self._reducer, self._form.kernel)
+        self._suffixes: dict[int, State] = {}
+
+    def emit(self, windows: Int) -> None:
+        """`windows` is at least the group's count. If suffixes are held, it is a number."""
+        code, group, reducer, drift = self._tile.code, self._group, self._reducer, self._drift
+        blank, last = drift.widened(reducer.identity(self._lanes)), windows - 1
+
+        def climb(window: Int, rows: Int, suffix: State) -> State:
+            suffix = self._seen_from(suffix, group.origin(window + 1), group.origin(window))
+            suffix = self._with_rows(suffix, group.start(window), rows, group.origin(window), False)
+            self._keep(window, drift.narrowed(suffix))
+            return suffix
+
+        def descend(window: Int, prefix: State) -> State:
+            first = group.pivot + (window - 1) * group.pace
+            prefix = self._with_rows(prefix, first, group.pace, group.clipped(group.pivot), True)
+            origin = group.clipped(group.pivot), group.origin(window)
+            later = self._seen_from(drift.narrowed(prefix), *origin)
+            self._write(window, reducer.merge(self._kept(window), later))
+            return prefix
+
+        suffix = climb(last, group.kernel - last * group.pace, blank)
+        unroll = SMALL_GROUP if self._held else 1
+        suffix = code.fold(
+            0, last, suffix, lambda n, so_far: climb(last - 1 - n, group.pace, so_far), 1, unroll
+        )
+        self._write(0, drift.narrowed(suffix))
+        if not self._held:
+            code.fold(1, group.count, blank, descend)
+            return
+        prefix = blank
+        for window in code.loop(1, windows, unroll=unroll):
+            arms = partial(descend, window, prefix), partial(tuple, prefix)
+            prefix = code.branch(group.count > window, *arms, likely=True)
+
+    def _seen_from(self, partial: State, origin: Int, earlier: Int) -> State:
+        if self._reducer.arithmetic.key is None:
+            return partial
+        return self._reducer.at_tap(partial, origin - earlier, self._form.key_shift)
+
+    def _with_rows(self, so_far: State, first: Int, rows: Int, origin: Int, leads: bool) -> State:
+        group, reducer, drift = self._group, self._reducer, self._drift
+
+        def read(row: Int) -> State:
+            source, near = self._step.source, 0 < self._form.kernel <= _LONGEST_PREFETCHED
+            if leads and near and isinstance(source, Input):  # the row that the next group adds
+                source.prefetch(
+                    self._moved(group.cell(row + group.kernel)), self._position, self._lanes
+                )
+            reader = source.reader(self._moved(group.cell(row)), leads and not near)
+            return self._seen_from(reader(self._position, self._lanes), row, origin)
+
+        def with_row(row: Int, so_far: State) -> State:
+            return reducer.merge(so_far, drift.widened(read(row)))
+
+        if not (isinstance(rows, int) and rows <= _FEW_ROWS):
+            bounds = group.clipped(first), group.clipped(first + rows)
+            short = self._form.kernel > 0 and not drift.matters
+            merged = reducer.over(*bounds, self._lanes, read, short)
+            return reducer.merge(so_far, drift.widened(merged))
+        for row in (first + offset for offset in range(rows)):
+            arms = partial(with_row, row, so_far), partial(tuple, so_far)
+            so_far = self._tile.code.branch(every(row >= group.low, row < group.high), *arms, True)
+        return so_far
+
+    def _moved(self, position: Int) -> list[Int]:
+        return [*self._at[: self._number], position, *self._at[self._number + 1 :]]
+
+    def _write(self, window: Int, partial: State) -> None:
+        self._step.sink.writer(self._moved(self._group.output(window)))(self._position, partial)
+
+    def _keep(self, window: Int, suffix: State) -> None:
+        if self._held and isinstance(window, int):
+            self._suffixes[window] = suffix
+        else:
+            self._tile.store(self._tile.sizes.tiling.kept + window * self._lanes, suffix)
+
+    def _kept(self, window: Int) -> State:
+        if self._held and isinstance(window, int):
+            return self._suffixes[window]
+        return self._tile.load(self._tile.sizes.tiling.kept + window * self._lanes, self._lanes)

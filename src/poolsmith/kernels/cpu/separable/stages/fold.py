@@ -1,0 +1,140 @@
+"""Long windows along the row: each is loaded as vectors, which are folded to one pixel."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from poolsmith.kernels.codegen.code import State
+from poolsmith.kernels.codegen.vector import I32, Int, Predicate
+from poolsmith.kernels.cpu.separable.geometry import Window
+from poolsmith.kernels.cpu.separable.recipe import LARGEST_FOLD_GROUP
+from poolsmith.kernels.cpu.separable.rows import RowReader, RowWriter, Tile, single_column
+from poolsmith.kernels.cpu.separable.stages.across import Pass
+from poolsmith.kernels.cpu.separable.tiling import WIDEST
+
+_UNROLL = 8
+
+
+def fold(step: Pass) -> None:
+    (_in_groups if step.stage.grouped else _one_by_one)(step)
+
+
+def _in_groups(step: Pass) -> None:
+    """Rows share the loop over their cells and the shuffles that fold them."""
+    tile, pixels, reducer = step.tile, step.stage.pixels, step.tile.reducer
+    code, window, group = tile.code, tile.row.window(0), min(pixels, LARGEST_FOLD_GROUP)
+    first, cells = window.origin + window.begin, window.end - window.begin
+    last = first + cells - pixels
+    whole = (cells - 1) // pixels * pixels
+    fresh = code.vector(range(pixels), I32) >= code.value(whole + pixels - cells, I32)
+
+    def read(readers: Sequence[RowReader], position: Int) -> State:
+        return sum((reader(position, pixels) for reader in readers), ())
+
+    def with_vector(readers: Sequence[RowReader], offset: Int, so_far: State) -> State:
+        return reducer.merge(so_far, read(readers, first + offset))
+
+    for *before, _ in step.rows({len(step.runs) - 2: None}):
+        for row in code.cover(*step.runs[-2], group):
+            readers = [step.source.reader([*before, row + number]) for number in range(group)]
+            ends = read(readers, last)
+            ends = ends if reducer.reduction.idempotent else reducer.where(fresh, ends)
+            rows = code.fold(0, whole, ends, partial(with_vector, readers), pixels, _UNROLL)
+            step.sink.writer([*before, row])(0, _halved(tile, [(vector,) for vector in rows], 1))
+
+
+def _halved(tile: Tile, windows: Sequence[State], pixels: int) -> State:
+    """Each window's vector folded to `pixels`, end to end. The order of merges is fixed."""
+    width, held = windows[0][0].lanes, 1
+    while width > pixels * tile.pixel:
+        held *= min(len(windows), 2)
+        low = [number * width + lane for number in range(held) for lane in range(width // 2)]
+        high = [lane + width // 2 for lane in low]
+        pairs = [windows[number : number + 2] for number in range(0, len(windows), 2)]
+        windows = [tile.reducer.merge(_picked(pair, low), _picked(pair, high)) for pair in pairs]
+        width //= 2
+    return windows[0]
+
+
+def _picked(partials: Sequence[State], lanes: Sequence[int]) -> State:
+    return tuple(first.pick(lanes, *others) for first, *others in zip(*partials, strict=True))
+
+
+def _one_by_one(step: Pass) -> None:
+    tile, (start, length) = step.tile, step.runs[-1]
+    code, row = tile.code, tile.row
+
+    def each_window(write: RowWriter, read: RowReader, rows: int) -> None:
+        for offset in code.loop(0, length, unroll=_UNROLL if rows == 1 else 1):
+            output = start + offset
+            folded = _Folding(tile, read, row.window(output), rows == 1).folded(step.stage.pixels)
+            write(output * tile.pixel, folded, single_column(tile, output))
+
+    for at in step.rows():
+        step.with_rows(at, partial(each_window, step.sink.writer(at)))
+
+
+class _Folding:
+    def __init__(self, tile: Tile, read: RowReader, window: Window, cheap_loads: bool) -> None:
+        self._tile, self._read, self._window = tile, read, window
+        self._unroll = _UNROLL if cheap_loads else 1
+        self._reducer = tile.reducer
+
+    def folded(self, pixels: int) -> State:
+        begin, end = self._window.begin, self._window.end
+        if pixels == 1:
+            return self._run(begin, end - begin, 1)
+        return self._tile.code.branch(
+            end - begin >= pixels,
+            lambda: _halved(self._tile, [self.vector(pixels)], 1),
+            lambda: self._run(begin, end - begin, 1, short=True),
+            likely=True,
+        )
+
+    def vector(self, pixels: int) -> State:
+        """The window as one vector: several chains for its bulk, and a last load that overlaps."""
+        code, reducer, pixel = self._tile.code, self._reducer, self._tile.pixel
+        begin, end = self._window.begin, self._window.end
+        wide = pixels * WIDEST
+        bulk = (end - begin) // (2 * wide) * 2
+        partial = code.branch(
+            bulk > 0,
+            lambda: _halved(self._tile, [self._run(begin, bulk, wide)], pixels),
+            lambda: reducer.identity(pixels * pixel),
+        )
+        done = begin + bulk * wide
+        count = (end - done) // pixels
+        partial = self._with(partial, count > 0, lambda: self._run(done, count, pixels, short=True))
+        left = end - done - count * pixels
+
+        def last() -> State:
+            cells = self._load(end - pixels, pixels)
+            if reducer.reduction.idempotent:
+                return cells
+            fresh = code.vector(self._numbers(pixels), I32) >= code.value(pixels - left, I32)
+            return reducer.where(fresh, cells)
+
+        return self._with(partial, left > 0, last)
+
+    def _with(self, partial: State, condition: Predicate, more: Callable[[], State]) -> State:
+        merge = self._reducer.merge
+        return self._tile.code.branch(condition, lambda: merge(partial, more()), lambda: partial)
+
+    def _run(self, first: Int, count: Int, pixels: int, short: bool = False) -> State:
+        def term(number: Int) -> State:
+            return self._load(first + number * pixels, pixels)
+
+        lanes = pixels * self._tile.pixel
+        return self._reducer.over(0, count, lanes, term, short, self._unroll)
+
+    def _load(self, tap: Int, pixels: int) -> State:
+        tile, key = self._tile, self._tile.recipe.arithmetic.key
+        form = tile.row.form
+        position = (self._window.origin + tap * form.dilation) * tile.pixel
+        cells = self._read(position, pixels * tile.pixel)
+        if key is None:
+            return cells
+        taps = tile.code.vector(self._numbers(pixels), key) + tile.code.value(tap, key)
+        return self._reducer.at_tap(cells, taps, form.key_shift)
+
+    def _numbers(self, pixels: int) -> Sequence[int]:
+        return [lane // self._tile.pixel for lane in range(pixels * self._tile.pixel)]

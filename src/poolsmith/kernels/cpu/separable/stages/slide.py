@@ -1,0 +1,294 @@
+"""Short windows that slide from row to row, so that memory is read and written in order.
+
+Each step reads the rows that no earlier window held, merges them with those kept from the steps
+before, and writes whole output rows. What is kept stays in registers if it is known to fit. If not,
+short rows slide a column at a time, and long ones keep a ring in scratch memory. All three merge in
+the same order. A pooled row is reduced as it is read, by shifted loads.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from poolsmith.core.windows import ceil_div
+from poolsmith.kernels.codegen.code import State
+from poolsmith.kernels.codegen.vector import I32, Int, clamp, every, select, smaller
+from poolsmith.kernels.cpu.separable.recipe import SHORT_ROW
+from poolsmith.kernels.cpu.separable.rows import Columns, Input, RowWriter, columns_at
+from poolsmith.kernels.cpu.separable.stages.across import Pass
+from poolsmith.kernels.cpu.separable.stages.band import Band, each_band
+
+_SPARE_REGISTERS = 4
+_LONGEST_BORDER = 8  # steps that are written out
+
+_Edge: TypeAlias = Literal["first", "last"]
+_Keeping: TypeAlias = Literal["rows", "column", "ring"]
+"""Where shared rows wait: in registers, whole or one column at a time, or in scratch memory."""
+
+
+def slide(step: Pass) -> None:
+    *across, number = step.outer
+    each_band(step, across, {number: None}, lambda band: _Slide(step, band).emit())
+
+
+class _Vector(NamedTuple):
+    """One of those that cover the row."""
+
+    offset: Int
+    """Its number, times its lanes."""
+    position: Int
+    edge: _Edge | None = None
+    """Which of the row's ends its windows overhang."""
+
+
+_Cover: TypeAlias = Callable[[Callable[[_Vector], None]], None]
+
+
+class _Slide:
+    """One band of rows, from one end of the tile to the other."""
+
+    def __init__(self, step: Pass, band: Band) -> None:
+        tile = step.tile
+        self._step, self._band, self._code, self._reducer = step, band, tile.code, tile.reducer
+        self._number, self._lanes = step.outer[-1], step.stage.pixels
+        self._axis, self._rows = tile.axes[self._number], band.outputs()
+        self._start, self._length = (bound * tile.pixel for bound in step.runs[-1])
+        self._kept = self._axis.form.kernel - self._axis.form.stride
+        self._open = ceil_div(self._kept, self._axis.form.stride)
+        pads: dict[_Edge, int] = {"first": step.stage.before, "last": step.stage.after}
+        self._edges = {edge: self._edge_columns(edge) for edge, pad in pads.items() if pad}
+        self._keeping: _Keeping = "ring"
+        self._blank = self._reducer.identity(self._lanes) * len(self._rows)
+
+    def emit(self) -> None:
+        tile = self._step.tile
+        if self._fits_registers():
+            self._emit("rows")
+            return
+        length = tile.row.extent.size * tile.pixel
+        short = tile.row.form.pooled and length <= SHORT_ROW * self._lanes
+        self._code.branch(short, partial(self._emit, "column"), partial(self._emit, "ring"))
+
+    def _emit(self, keeping: _Keeping) -> None:
+        self._keeping = keeping
+        if keeping == "column":
+            self._each_vector(lambda vector: self._steps(lambda visit: visit(vector)))
+        else:
+            self._steps(self._each_vector)
+
+    def _steps(self, each_vector: _Cover) -> None:
+        code, axis = self._code, self._axis
+        (first, length), stride = axis.outputs, axis.form.stride
+        guarded, plain = (partial(self._step_on, each_vector, g) for g in (True, False))
+        state, known = self._first_state(), isinstance(axis.extent.size, int)
+        if self._keeping == "ring" and not known:  # a first call must compile fast
+            code.fold(-self._open, length, state, guarded)
+            return
+        # Steps between the borders meet no padding, and their divisor is known.
+        begin = clamp((stride - 1 - axis.start(0)) // stride - first, 0, length)
+        end = clamp((axis.extent.size - axis.stop(0)) // stride + 1 - first, begin, length)
+        if self._keeping == "ring":
+
+            def either(index: Int, slots: State) -> State:
+                arms = partial(plain, index, slots), partial(guarded, index, slots)
+                return code.branch(every(index >= begin, index < end), *arms, likely=True)
+
+            code.fold(-self._open, length, state, either)
+            return
+        state = code.fold(-self._open, begin, state, guarded, unroll=_LONGEST_BORDER)
+        state = code.fold(begin, end, state, plain)
+        code.fold(end, length, state, guarded, unroll=_LONGEST_BORDER)
+
+    def _fits_registers(self) -> bool:
+        machine, length = self._code.machine, self._length
+        if not (isinstance(self._start, int) and isinstance(length, int)):
+            return False
+        bits = sum(kind.bits for kind in self._reducer.kinds) * self._lanes
+        vectors = ceil_div(length, self._lanes) * ceil_div(bits, machine.vector_bits)
+        return vectors * self._open * len(self._rows) <= machine.registers - _SPARE_REGISTERS
+
+    def _first_state(self) -> State:
+        """For each vector its unfinished windows, or else the places of the ring's rows."""
+        if self._keeping == "column":
+            return self._blank * self._open
+        if self._keeping == "rows":
+            assert isinstance(self._length, int)
+            return self._blank * self._open * ceil_div(self._length, self._lanes)
+        tile, lanes = self._step.tile, self._lanes
+        tiling = tile.sizes.tiling
+        slot = (tiling.tiles[-1] * tile.pixel + (lanes - 1)) // lanes * lanes * len(self._rows)
+        return tuple(self._code.value(tiling.kept + slot * n) for n in range(self._kept))
+
+    def _step_on(self, each_vector: _Cover, guarded: bool, index: Int, state: State) -> State:
+        form, output = self._axis.form, self._axis.outputs.start + index
+        start, width = self._axis.start(output), len(self._blank)
+        due = not guarded or index >= 0
+        writers = [] if due is False else self._writers(output, guarded)
+        held: list[State] = []
+
+        def read(vector: _Vector) -> dict[int, State]:
+            taps = range(self._kept, form.kernel)
+            return {tap: self._read(start + tap, vector, guarded) for tap in taps}
+
+        def in_registers(vector: _Vector) -> None:
+            fresh, first, windows = read(vector), len(held) * width, []
+            for window in range(self._open + 1):
+                so_far = [state[first + window * width :][:width]] if window < self._open else []
+                skipped = window * form.stride
+                rows = {tap - skipped: row for tap, row in fresh.items() if tap >= skipped}
+                windows.append(self._merged(so_far, rows, start + skipped, guarded))
+                if window == 0:
+                    self._code.branch(due, partial(self._write, writers, vector, windows.pop()))
+            held.extend(windows)
+
+        def in_ring(vector: _Vector) -> None:
+            def write() -> None:
+                kept = {tap: self._from_ring(slot, vector) for tap, slot in enumerate(state)}
+                self._write(writers, vector, self._merged([], kept | fresh, start, guarded))
+
+            fresh = read(vector)
+            self._code.branch(due, write, likely=True)
+            for slot, rows in zip(state, [*fresh.values()][-self._kept :], strict=False):
+                self._to_ring(slot, vector, rows)
+
+        if self._keeping == "ring":
+            each_vector(in_ring)
+            return state[form.stride :] + state[: form.stride]
+        each_vector(in_registers)
+        return sum(held, ())
+
+    def _each_vector(self, visit: Callable[[_Vector], None]) -> None:
+        code, tile, lanes = self._code, self._step.tile, self._lanes
+        start, length, stop = self._start, self._length, self._start + self._length
+        leads = "first" in self._edges and start <= 0
+        ends = "last" in self._edges and stop >= tile.row.extent.count * tile.pixel
+        latest = stop - lanes - select(ends, self._step.stage.after * tile.pixel, 0)
+        exact = not self._edges and isinstance(length, int) and length % lanes == 0
+        unroll = code.machine.registers if self._keeping == "rows" else 1
+        code.branch(leads, lambda: visit(_Vector(0, 0, "first")))
+        middle = select(leads, lanes, 0), select(ends, length - lanes, length)
+        for offset in code.loop(*middle, lanes, unroll):
+            visit(_Vector(offset, start + offset if exact else smaller(start + offset, latest)))
+        last = (length - 1) // lanes * lanes
+        code.branch(ends, lambda: visit(_Vector(last, stop - lanes, "last")))
+
+    def _ring_places(self, slot: Int, vector: _Vector) -> list[Int]:
+        first = slot + vector.offset * len(self._rows)
+        return [first + row * self._lanes for row in range(len(self._rows))]
+
+    def _from_ring(self, slot: Int, vector: _Vector) -> State:
+        places = self._ring_places(slot, vector)
+        return sum((self._step.tile.load(place, self._lanes) for place in places), ())
+
+    def _to_ring(self, slot: Int, vector: _Vector, rows: State) -> None:
+        for place, row in zip(self._ring_places(slot, vector), self._split(rows), strict=True):
+            self._step.tile.store(place, row)
+
+    def _split(self, rows: State) -> list[State]:
+        fields = len(self._reducer.kinds)
+        return [rows[first : first + fields] for first in range(0, len(rows), fields)]
+
+    def _nearest(self, cell: Int) -> Int:
+        first, length = self._axis.cells
+        nearest: Int = clamp(cell, first, first + (length - 1))
+        return nearest
+
+    def _read(self, cell: Int, vector: _Vector, guarded: bool) -> State:
+        """The band's rows at one position of the sliding dimension."""
+        if not guarded:
+            return self._along_row(cell, vector)
+        # The nearest cell is in the window anyway, and a maximum may see a cell twice.
+        if self._reducer.reduction.idempotent:
+            return self._along_row(self._nearest(cell), vector)
+        first, length = self._axis.cells
+        inside = every(cell >= first, cell < first + length)
+        return self._code.branch(
+            inside, lambda: self._along_row(cell, vector), lambda: self._blank, likely=True
+        )
+
+    def _along_row(self, cell: Int, vector: _Vector) -> State:
+        tile, stage, moved = self._step.tile, self._step.stage, {self._number: cell}
+        form, loaded = tile.row.form, dict[int, State]()
+
+        def load(shift: int) -> State:
+            if shift not in loaded:
+                position = vector.position + shift * tile.pixel
+                loaded[shift] = self._band.read(moved, position, self._lanes, leads=not loaded)
+            return loaded[shift]
+
+        if not form.pooled:
+            return load(0)
+        low = stage.before if vector.edge == "first" else 0
+        high = form.kernel - 1 - (stage.after if vector.edge == "last" else 0)
+        terms = []
+        for tap in range(form.kernel):
+            inner = clamp(tap, low, high)
+            terms.append(self._shifted(load(inner - stage.before), tap, inner))
+        return self._reducer.merge_all(terms, self._is_in_order(self._step.outer[:-1], -1))
+
+    def _shifted(self, loaded: State, tap: int, inner: int) -> State:
+        """The cells at `tap`, from those at the nearest tap, `inner`, which holds no padding."""
+        reducer, lanes, pixel = self._reducer, self._lanes, self._step.tile.pixel
+        key, shift = reducer.arithmetic.key, self._step.tile.row.form.key_shift
+        if tap == inner:
+            return reducer.at_tap(loaded, tap, shift)
+        wanted = [lane + (tap - inner) * pixel for lane in range(lanes)]
+        if not reducer.reduction.idempotent:
+            picks = [n if 0 <= n < lanes else lanes + lane for lane, n in enumerate(wanted)]
+            return tuple(a.pick(picks, b) for a, b in zip(loaded, self._blank, strict=True))
+        picks = [clamp(n, n % pixel, lanes - 1 - (lanes - 1 - n) % pixel) for n in wanted]
+        cells = tuple(field.pick(picks) for field in loaded)
+        if key is None:
+            return cells
+        taps = [inner + (n - lane) // pixel for lane, n in enumerate(picks)]
+        return reducer.at_tap(cells, self._code.vector(taps, key), shift)
+
+    def _is_in_order(self, earlier: Sequence[int], number: int) -> bool:
+        """Whether a dimension's taps decide ties before those of the ones already reduced."""
+        forms = self._step.tile.recipe.forms
+        ahead = all(forms[n].key_shift < forms[number].key_shift for n in earlier)
+        return ahead and isinstance(self._step.source, Input)
+
+    def _merged(
+        self, so_far: Sequence[State], rows: dict[int, State], start: Int, guarded: bool
+    ) -> State:
+        """A window's partial result, after the rows at more of its taps. Always from the left."""
+        reducer, terms = self._reducer, list(so_far)
+        for tap, row in rows.items():
+            moved = guarded and reducer.arithmetic.key is not None
+            place = self._nearest(start + tap) - start if moved else tap
+            terms.append(reducer.at_tap(row, place, self._axis.form.key_shift))
+        others = [number for number in self._step.stage.dims if number != self._number]
+        return reducer.merge_all(terms, self._is_in_order(others, self._number))
+
+    def _writers(self, output: Int, guarded: bool) -> list[RowWriter]:
+        number = self._number
+        whole = self._step.outer[:-1] * self._band.inner + [number] * (not guarded)
+        rows = [[*row[:number], output, *row[number + 1 :]] for row in self._rows]
+        return [self._step.sink.writer(at, whole) for at in rows]
+
+    def _edge_columns(self, edge: _Edge) -> Columns:
+        tile, lanes = self._step.tile, self._lanes
+        pixels = ceil_div(lanes, tile.pixel)
+        output: Int = 0
+        skipped = 0
+        if edge == "last":
+            output, skipped = tile.row.extent.count - pixels, pixels * tile.pixel - lanes
+        numbers = [(skipped + lane) // tile.pixel for lane in range(lanes)]
+        columns, divisor = columns_at(tile, output, numbers), self._code.value(1)
+        if tile.row.form.divides and isinstance(tile.row.extent.size, int):
+            counts: list[Any] = [tile.row.divisor(output + number) for number in numbers]
+            divisor = self._code.vector(counts, I32)
+        elif tile.row.form.divides:
+            divisor = self._code.value(columns.divisor(), I32)
+        return Columns(lambda: divisor, columns.place)
+
+    def _write(self, writers: Sequence[RowWriter], vector: _Vector, rows: State) -> None:
+        tile, columns = self._step.tile, None
+        if vector.edge is not None:
+            columns = self._edges[vector.edge]
+        elif tile.row.form.pooled:
+            columns = columns_at(tile, vector.position, range(self._lanes))
+            columns = columns._replace(whole=lambda: True)
+        for write, row in reversed(list(zip(writers, self._split(rows), strict=True))):
+            write(vector.position, row, columns)
