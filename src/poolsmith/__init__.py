@@ -21,7 +21,7 @@ from poolsmith.core.errors import PoolingError
 from poolsmith.core.quant import Quant
 from poolsmith.kernels import get_num_threads, set_num_threads
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Operator",
