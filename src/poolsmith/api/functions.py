@@ -196,7 +196,7 @@ def avg_pool(
     *,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
-    count_include_pad: bool = True,
+    count_include_pad: bool | None = None,
     divisor: int | None = None,
     dtype: object = None,
     skipna: bool = False,
@@ -207,7 +207,8 @@ def avg_pool(
 ) -> Any:
     """`avg_pool(x, 2)`: the mean of each window, with the geometry of `max_pool`.
 
-    Padding counts as zeros unless `count_include_pad` is false; `divisor` replaces the count.
+    Padding that is a number counts as zeros, and "same" padding does not, unless
+    `count_include_pad` says otherwise; `divisor` replaces the count.
     Cells that `skipna` or `nodata` leave out do not count. The result has the input's type, or
     `dtype`. Integer results round to nearest, ties to even, and saturate.
     """

@@ -47,5 +47,5 @@ class WindowOptions(Options, total=False):
 
 
 class AverageOptions(WindowOptions, total=False):
-    count_include_pad: bool
+    count_include_pad: bool | None
     divisor: int | None

@@ -289,12 +289,13 @@ class ModePool(_Windowed):
 @dataclass(frozen=True)
 class AvgPool(_Summing, _Windowed):
     name: ClassVar[str] = "avg_pool"
-    count_include_pad: bool = field(default=True, kw_only=True)
+    count_include_pad: bool | None = field(default=None, kw_only=True)
     divisor: int | None = field(default=None, kw_only=True)
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        checks.flag("count_include_pad", self.count_include_pad)
+        if self.count_include_pad is not None:
+            checks.flag("count_include_pad", self.count_include_pad)
         if self.divisor is not None and not checks.integer(
             "divisor", self.divisor, -checks.LONGEST
         ):
@@ -302,7 +303,10 @@ class AvgPool(_Summing, _Windowed):
 
     @property
     def _divisor_rule(self) -> DivisorRule:
-        return "padded" if self.count_include_pad else "valid"
+        counts = self.count_include_pad
+        if counts is None:  # as PyTorch has it for numbers, and TensorFlow and ONNX for "same"
+            counts = not isinstance(self.padding, str)
+        return "padded" if counts else "valid"
 
     def describe(self, call: Call) -> Pool:
         return self._pool(call, self._mean(call), self.divisor)
