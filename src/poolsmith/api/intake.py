@@ -2,14 +2,15 @@
 
 import sys
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
 
-from poolsmith.core.dtypes import Array, bfloat16, is_bfloat16
+from poolsmith.core.dtypes import Array, element_type, is_bfloat16
 from poolsmith.core.errors import PoolingError
 
-_DLPACK_CPU = 1
+_DLPACK_HOST = (1, 3, 11)  # the CPU's memory, and the same pinned for CUDA or for ROCm
 _MOST_AXES = 64
 _OVERLAP_EFFORT = 100_000
 
@@ -52,6 +53,11 @@ def as_array(value: Any, name: str, gpu: bool = False) -> Array:
         return _from_torch(value, name, gpu)
     if is_instance(value, "xarray", "Dataset"):
         raise PoolingError(f"{name} is a Dataset: pool its variables, as with {name}.map(...)")
+    if is_instance(value, "jax.core", "Tracer"):
+        raise PoolingError(
+            f"JAX is tracing {name}, as in jax.jit, jax.grad or jax.vmap, so it has no values yet: "
+            "pool outside the transformation, or through jax.pure_callback"
+        )
     if gpu and is_instance(value, "cupy", "ndarray"):
         return _on_gpu(value, name)
     if "dask" in sys.modules and _holds_graph(value):
@@ -59,7 +65,7 @@ def as_array(value: Any, name: str, gpu: bool = False) -> Array:
     try:
         if not hasattr(value, "__dlpack__"):
             return np.asarray(value)
-        if (device := value.__dlpack_device__()[0]) == _DLPACK_CPU:
+        if (device := value.__dlpack_device__()[0]) in _DLPACK_HOST:
             # NumPy's DLPack has no bfloat16, but JAX and TensorFlow convert it themselves.
             is_foreign = getattr(getattr(value, "dtype", None), "name", None) == "bfloat16"
             return np.asarray(value) if is_foreign else np.from_dlpack(value)
@@ -86,6 +92,8 @@ def as_outputs(out: Any, inputs: Sequence[Array]) -> tuple[Array, ...]:
     for value in out if isinstance(out, tuple | list) and out else (out,):
         if not hasattr(value, "__dlpack__") and not is_dask_array(value):
             raise PoolingError(f"out has type {type(value).__name__}: it must be an array")
+        if is_instance(value, "torch", "Tensor") and value.is_neg():
+            raise PoolingError("out is a lazily negated view: it must hold its own values")
         array = as_array(value, "out", gpu=not isinstance(inputs[0], np.ndarray))
         place, *others = map(_place, (array, *inputs, *arrays))
         if not place.flags.writeable:
@@ -96,6 +104,13 @@ def as_outputs(out: Any, inputs: Sequence[Array]) -> tuple[Array, ...]:
             raise PoolingError("out overlaps an input or another output: it needs its own memory")
         arrays.append(array)
     return tuple(arrays)
+
+
+def announce_write(out: Any) -> None:
+    """Tell autograd, which may have saved a tensor's old values for some gradient."""
+    for value in out if isinstance(out, tuple | list) else (out,):
+        if is_instance(value, "torch", "Tensor"):
+            sys.modules["torch"].autograd.graph.increment_version(value)
 
 
 def _on_gpu(value: Any, name: str) -> Array:
@@ -126,17 +141,39 @@ def _from_torch(tensor: Any, name: str, gpu: bool) -> Array:
             f"{name} requires a gradient, which this call would lose: "
             f"use poolsmith.torch, or pass {name}.detach()"
         )
+    if torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None:
+        raise PoolingError(
+            f"{name} has a forward-mode tangent, which this call would lose: use poolsmith.torch"
+        )
+    if torch.jit.is_tracing():
+        raise PoolingError(
+            f"torch.jit is tracing {name}, and would record this call's result as a constant: "
+            "use poolsmith.torch"
+        )
     if not tensor.is_cpu:
         if gpu and tensor.is_cuda:
             return _on_gpu(tensor, name)
         places = "the CPU or a CUDA device" if gpu else "the CPU"
         raise PoolingError(f"{name} is on device {tensor.device}: it must be on {places}")
     try:
-        if tensor.dtype == torch.bfloat16:
-            return np.asarray(tensor.resolve_neg().view(torch.int16).numpy()).view(bfloat16())
-        return np.asarray(tensor.resolve_neg().numpy())
+        return _view_of(tensor.resolve_neg())
     except (TypeError, RuntimeError) as error:
         raise PoolingError(f"{name} ({tensor.dtype}) cannot be pooled: {error}") from error
+
+
+def _view_of(tensor: Any) -> Array:
+    """`Tensor.numpy` would mark the tensor as never to be resized, and has no bfloat16."""
+    dtype = element_type(type_name(tensor.dtype))
+    if not (address := tensor.data_ptr()) and tensor.numel():
+        raise RuntimeError("it has elements, but no memory that holds them")
+    interface = {
+        "version": 3,
+        "data": (address or dtype.itemsize, False),  # NumPy refuses the null of an empty tensor
+        "shape": tuple(tensor.shape),
+        "strides": tuple([step * dtype.itemsize for step in tensor.stride()]),
+        "typestr": dtype.str,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
 
 
 def _overlap(a: Array, b: Array) -> bool:

@@ -39,4 +39,9 @@ def call(describe: Callable[..., Operation], x: Any, options: Sequence[Any], out
 
 
 def run(pool: Pool, x: Any) -> tuple[Any, ...]:
+    if hasattr(type(x), "expr"):
+        raise PoolingError(
+            "x comes from Dask's query planning, whose arrays cannot be built from a graph: "
+            "set array.query-planning to False before dask.array is imported"
+        )
     return pooled(pool, Chunked(x.chunks, x.name, x, intake=intake.as_array))

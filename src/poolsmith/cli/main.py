@@ -2,6 +2,7 @@
 
 import importlib
 import io
+import os
 import signal
 import sys
 import threading
@@ -90,6 +91,7 @@ def _stopping_tidily() -> Iterator[None]:
 def main(args: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # results quote names in any script, too
         sys.stdout.reconfigure(errors="backslashreplace")
+    os.environ["DASK_ARRAY__QUERY_PLANNING"] = "False"  # the commands build their own graphs
     try:
         with _stopping_tidily():
             app(args, prog_name="poolsmith")

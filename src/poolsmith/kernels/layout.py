@@ -60,8 +60,9 @@ def fresh_outputs(operation: Operation, first: Layout) -> list[Layout]:
     """Outputs with the first input's order of axes; values keep its byte order too."""
     order, outputs = first.order(), operation.outputs
     dtypes = [spec.dtype for spec in outputs]
-    if dtypes[0] == element_type(first.dtype) and not isinstance(operation, Totals):
-        dtypes[0] = first.dtype
+    keeps_type = dtypes[0] == element_type(first.dtype) and not isinstance(operation, Totals)
+    if keeps_type and not first.dtype.isnative:
+        dtypes[0] = dtypes[0].newbyteorder()  # not `first.dtype`, whose metadata no cache key sees
     return [Layout.packed(s.shape, dtype, order) for s, dtype in zip(outputs, dtypes, strict=True)]
 
 

@@ -46,7 +46,7 @@ def prepare(
     sources = [Layout.of(array) for array in inputs]
     targets = [Layout.of(array) for array in out] if out else fresh_outputs(operation, sources[0])
     require_shapes(operation, [*sources, *targets])
-    makers = [] if out else [allocator(target) for target in targets]
+    makers = [] if out else [allocator(target, is_output=True) for target in targets]
     bind = _BINDERS[type(operation)]
     step = bind(operation, [*sources, *targets]) if targets[0].nbytes else lambda *_: None
     if out:

@@ -18,7 +18,7 @@ from poolsmith.kernels.codegen.machine import Machine
 from poolsmith.kernels.cpu.runtime import interrupts, threads
 from poolsmith.kernels.cpu.runtime.background import background
 from poolsmith.kernels.cpu.runtime.compiling import Kernel, Request
-from poolsmith.kernels.cpu.runtime.memory import LINE, aligned
+from poolsmith.kernels.cpu.runtime.memory import LINE, new_scratch
 from poolsmith.kernels.cpu.runtime.native import CANCELLED, KERNEL, SIZES, UNTIMED, Shortcut, native
 from poolsmith.kernels.cpu.runtime.source import Frame, Source, Work, table_of
 from poolsmith.kernels.layout import Layout
@@ -39,10 +39,6 @@ _REVIEW_CALLS = (6, 500)
 _HOT_SHARE = 0.1
 _HOT_SECONDS = 0.05
 _SAFE_CALLS = 32  # after a report, calls that go straight to the safe kernel
-
-
-def new_scratch(size: int) -> Array:
-    return aligned(Layout((size,), (1,), np.dtype(np.uint8)), size)
 
 
 class _Scratch(threading.local):

@@ -4,6 +4,7 @@ import ctypes
 import math
 import os
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
@@ -19,6 +20,7 @@ from poolsmith.kernels.layout import Layout
 DATA_OFFSET = object.__basicsize__
 RANK_OFFSET, SHAPE_OFFSET, STRIDES_OFFSET, DTYPE_OFFSET = (DATA_OFFSET + n for n in (8, 16, 24, 40))
 LINE = 64
+_BYTE = empty(0, uint8).dtype
 _PAGE = 4096
 _WORTH_ALIGNING = 1 << 17  # it takes a microsecond
 _MOST_RECYCLED = 4 << 20
@@ -37,24 +39,35 @@ def _memory_bytes() -> float:
         return 2**62
 
 
-def _too_large(layout: Layout) -> PoolingError:
-    return PoolingError(
-        f"the output would have shape {layout.shape} and take {layout.nbytes / 2**30:.3g} GiB: too "
-        "large to hold in memory; use less padding, a smaller size, or a memory map as out"
+class OutOfMemoryError(PoolingError, MemoryError):
+    """Callers may catch it as either."""
+
+
+def _too_large(layout: Layout, is_output: bool) -> OutOfMemoryError:
+    size = f"{layout.nbytes / 2**30:.3g} GiB"
+    if is_output:
+        return OutOfMemoryError(
+            f"the output would have shape {layout.shape} and take {size}: too large to hold in "
+            "memory; use less padding, a smaller size, or a memory map as out"
+        )
+    return OutOfMemoryError(
+        f"out of memory: this pool needs {size} of working memory; use a smaller window, "
+        "fewer threads, or a Dask array"
     )
 
 
 def _unused(rooms: list[Array], references: int) -> Array | None:
-    """A room that no array views. Of two threads that look at once, each sees the other's claim."""
-    for room in rooms:
-        if sys.getrefcount(room) == references:
-            return room
+    """A room that no array views. No variable may name one: a tracer would add a reference."""
+    for number in range(len(rooms)):
+        if sys.getrefcount(rooms[number]) == references:
+            return rooms[number]
     return None
 
 
 # What `_unused` counts for such a room depends on the version of Python.
 _UNVIEWED = next(count for count in range(1, 9) if _unused([empty(1)], count) is not None)
 _rooms: dict[int, list[Array]] = defaultdict(list)
+_choosing = threading.Lock()  # never waited for, so one that a fork strands does no harm
 
 
 def _room(nbytes: int) -> Array:
@@ -63,23 +76,26 @@ def _room(nbytes: int) -> Array:
     On new pages, the faults cost a few times more than a pool. Large arrays have few faults,
     because NumPy gives them huge pages.
     """
-    if nbytes <= _MOST_RECYCLED:
-        size = 1 << (nbytes - 1).bit_length()
-        rooms = _rooms[size]
-        if (room := _unused(rooms, _UNVIEWED)) is not None:
-            room.setflags(write=True)  # whoever froze a result may have frozen its base too
-            return room
-        if len(rooms) < _ROOMS_OF_A_SIZE:  # beyond that, a program is keeping its results
-            rooms.append(room := empty(size + _PAGE, uint8))
-            return room
+    if nbytes <= _MOST_RECYCLED and _choosing.acquire(False):
+        try:
+            size = 1 << (nbytes - 1).bit_length()
+            rooms = _rooms[size]
+            if (room := _unused(rooms, _UNVIEWED)) is not None:
+                room.setflags(write=True)  # whoever froze a result may have frozen its base too
+                return room
+            if len(rooms) < _ROOMS_OF_A_SIZE:  # beyond that, a program is keeping its results
+                rooms.append(room := empty(size + _PAGE, uint8))
+                return room
+        finally:
+            _choosing.release()
     return empty(nbytes + _PAGE, uint8)
 
 
-def aligned(layout: Layout, nbytes: int, beside: Array | None = None) -> Array:
+def _aligned(layout: Layout, nbytes: int, is_output: bool, beside: Array | None = None) -> Array:
     try:
         room = _room(nbytes)
     except MemoryError:
-        raise _too_large(layout) from None
+        raise _too_large(layout, is_output) from None
     # A little behind the input within a page: the processor holds back a load whose low address
     # bits match those of a recent store.
     wanted = 0 if beside is None else address(beside) // LINE * LINE - _PAGE // 8
@@ -87,13 +103,20 @@ def aligned(layout: Layout, nbytes: int, beside: Array | None = None) -> Array:
     return ndarray(layout.shape, layout.dtype, room, start, layout.strides)
 
 
-def allocator(layout: Layout) -> Callable[..., Array]:
+def new_scratch(size: int) -> Array:
+    layout = Layout((size,), (1,), _BYTE)
+    if size > _memory_bytes():
+        raise _too_large(layout, is_output=False)
+    return _aligned(layout, size, is_output=False)
+
+
+def allocator(layout: Layout, is_output: bool = False) -> Callable[..., Array]:
     """A maker of new arrays with a packed layout. It may be given the array that will be read."""
     (shape, strides, dtype), nbytes = layout, layout.nbytes
     if nbytes > _memory_bytes() or math.prod(filter(None, shape)) >= 2**60:
-        raise _too_large(layout)
+        raise _too_large(layout, is_output)
     if nbytes >= _WORTH_ALIGNING and not dtype.hasobject:
-        return partial(aligned, layout, nbytes)
+        return partial(_aligned, layout, nbytes, is_output)
     if not nbytes or layout == Layout.packed(shape, dtype, range(len(shape))):
         return lambda beside=None: empty(shape, dtype)
     return lambda beside=None: ndarray(shape, dtype, None, 0, strides)
