@@ -43,7 +43,7 @@ def test_only_its_own_file_uses_an_operators_private_members():
     uses = [
         f"{name}: {ast.unparse(node)}"
         for name, tree in TREES.items()
-        if name != ps.Operator.__module__
+        if name != ps.parse.__module__
         for node in ast.walk(tree)
         if isinstance(node, ast.Attribute) and node.attr in private
         if ast.unparse(node.value) not in ("self", "super()")

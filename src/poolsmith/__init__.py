@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from poolsmith import stored as _stored
 from poolsmith.api.functions import (
     adaptive_avg_pool,
     adaptive_max_pool,
@@ -43,6 +44,10 @@ __all__ = [
     "set_num_threads",
     "sum_pool",
 ]
+
+# Pickles and tracebacks then hold the names that will last.
+Operator.__module__ = PoolingError.__module__ = Quant.__module__ = __name__
+_stored.answer_to_old_names("poolsmith.api")
 
 if TYPE_CHECKING:  # a checker that saw `__getattr__` would accept any misspelt name
     from poolsmith import models as models

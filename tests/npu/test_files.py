@@ -79,7 +79,7 @@ def test_missing_files(tmp_path):
 def test_a_saved_program_comes_back_whole(tmp_path, text, dtype):
     program = npu.compile(ps.parse(text), (1, 5, 20, 30), chip=TINY, dtype=dtype)
     program.save(path := tmp_path / "program.json")
-    assert json.loads(path.read_text(), parse_constant=pytest.fail)["version"] == 2
+    assert json.loads(path.read_text(), parse_constant=pytest.fail)["version"] == 3
     loaded, inputs = npu.load(path), seeded_inputs(program, 0)
     assert (loaded, str(loaded)) == (program, str(program))
     assert loaded.run(*inputs).tobytes() == program.run(*inputs).tobytes()
@@ -88,7 +88,7 @@ def test_a_saved_program_comes_back_whole(tmp_path, text, dtype):
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ('"version": 2', '"version": 3', "needs version = 1 or 2; it has 3"),
+        ('"version": 3', '"version": 4', "needs version = 1 or 2 or 3; it has 4"),
         ("]}\n", "", "line"),
         ('"maxpool"', '"minpool"', r"commands\[2\].op 'minpool'"),
         ('"kernel": [2, 2]', '"kernel": [2]', r"commands\[2\].kernel=\[2\]: must have 2 entries"),

@@ -225,7 +225,7 @@ def test_the_last_byte_of_a_lane_is_in_bounds():
 
 
 def test_the_simulator_imports_no_other_implementation():
-    own = ("simulator", "arithmetic", "version1", "legality", "bounds", "commands", "chip")
+    own = ("simulator", "arithmetic", "idealised", "legality", "bounds", "commands", "chip")
     allowed = {"poolsmith.npu", *(f"poolsmith.npu.{name}" for name in own)}
     for name in own:
         tree = ast.parse(Path(npu.__file__).with_name(f"{name}.py").read_text())

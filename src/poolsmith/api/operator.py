@@ -2,12 +2,12 @@
 
 import warnings
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import astuple, replace
 from typing import TYPE_CHECKING, Any
 
 from numpy import ndarray
 
-from poolsmith import kernels, reference
+from poolsmith import kernels, reference, stored
 from poolsmith.api import intake, labelled
 from poolsmith.core.cache import BoundedCache
 from poolsmith.core.dtypes import Array, Shape, element_type
@@ -21,7 +21,6 @@ from poolsmith.dialects.text import from_text, to_text
 from poolsmith.kernels.cpu.runner import shortcut_of
 
 if TYPE_CHECKING:
-    from poolsmith.dialects.translate import Translated
     from poolsmith.rewrite import Lowered
 
 _Runner = Callable[..., tuple[Array, ...]]
@@ -98,7 +97,9 @@ class Operator:
             return _wrapped(inputs[0], results)
         targets = intake.as_outputs(out, arrays)
         _check_outputs(operation, targets)
-        for target, result in zip(targets, reference.run(operation, *arrays), strict=True):
+        results = reference.run(operation, *arrays)
+        intake.announce_write(out)
+        for target, result in zip(targets, results, strict=True):
             target[...] = result
         return _given(out)
 
@@ -130,7 +131,9 @@ class Operator:
         for difference in translated.differences:
             if difference.integer:
                 warnings.warn(f"the translation may differ in {difference.text}", stacklevel=2)
-        return Translation(translated, call)
+        differences = tuple(difference.text for difference in translated.differences)
+        call = replace(call, shape=translated.input_shape)
+        return Translation(translated.definition, call, differences)
 
     def workspace_size(
         self, shape: Sequence[int], dtype: Any = "float32", alignment: int = 1
@@ -182,18 +185,30 @@ class Operator:
     def __hash__(self) -> int:
         return hash(self._definition)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        # A translation too is rebuilt from the public class, so that its own may move.
+        return object.__new__, (Operator,), self.__getstate__()
+
     def __getstate__(self) -> dict[str, Any]:
-        # By name, so that a pickle does not depend on where a dialect's classes live.
         definition = self._definition
-        named = definition.dialect, definition.name, (), definition.attributes
-        state = {**vars(self), "_definition": named}
-        del state["_latest"]
-        return state
+        return {
+            "version": stored.OPERATOR_VERSION,
+            "dialect": definition.dialect,
+            "name": definition.name,
+            "attributes": definition.attributes,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _latest=_NO_CALL_YET)
-        if isinstance(named := state["_definition"], tuple):  # release 0.1.0 stored the object
-            self._definition = define(*named)
+        state = stored.operator_state(state)
+        definition = define(state["dialect"], state["name"], (), state["attributes"])
+        if "translation" in state:
+            shape, differences, dtype, *scales = state["translation"]
+            source, result = (scale and Quant(*scale) for scale in scales)
+            call = Call(shape, element_type(dtype), input_quant=source, output_quant=result)
+            rebuilt: Operator = Translation(definition, call, differences)
+        else:
+            rebuilt = Operator(definition)
+        self.__class__, self.__dict__ = type(rebuilt), vars(rebuilt)
 
     def _call(self, shape: Any, dtype: Any = "float32", **options: Any) -> Call:
         return Call.checked(shape, dtype, **options)
@@ -271,9 +286,11 @@ class Operator:
                 _check_outputs(operation, targets)
             runner = _runners.add(key, kernels.prepare(operation, arrays, targets or None))
             self._remember(runner, options)
-        results = runner(*arrays, *targets)
         if out is not None:
+            intake.announce_write(out)
+            runner(*arrays, *targets)
             return _given(out)
+        results = runner(*arrays)
         return results[0] if plain and len(results) == 1 else _wrapped(inputs[0], results)
 
 
@@ -283,13 +300,17 @@ class Translation(Operator):
     `input_shape` is that shape in this operator's layout; `differences` says what may still differ.
     """
 
-    def __init__(self, translated: "Translated", call: Call) -> None:
-        super().__init__(translated.definition)
-        self.input_shape = translated.input_shape
-        self.differences = tuple(difference.text for difference in translated.differences)
+    def __init__(self, definition: Definition, call: Call, differences: tuple[str, ...]) -> None:
+        super().__init__(definition)
+        self.input_shape, self.differences = call.shape, differences
         self.input_quant, self.output_quant = call.input_quant, call.output_quant
         self._dtype = call.dtype
         self._key = f"{self._text} {call.dtype} {call.input_quant} {call.output_quant}"
+
+    def __getstate__(self) -> dict[str, Any]:
+        scales = [quant and astuple(quant) for quant in (self.input_quant, self.output_quant)]
+        translation = self.input_shape, self.differences, self._dtype.name, *scales
+        return super().__getstate__() | {"translation": translation}
 
     def _call(self, shape: Any, dtype: Any = "float32", **options: Any) -> Call:
         if options.get("input_quant") is None and element_type(dtype) == self._dtype:

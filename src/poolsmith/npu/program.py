@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from poolsmith import stored
 from poolsmith.api import intake
 from poolsmith.core.atomic import replacing
 from poolsmith.core.dtypes import Array
@@ -21,8 +22,6 @@ from poolsmith.npu.commands import Command, Pair, Tensor, Transfer, Wait
 from poolsmith.npu.cvitek import container
 from poolsmith.npu.plan import Buffer
 from poolsmith.npu.simulator import RULES, Simulator
-
-VERSION = 2
 
 
 @dataclass(frozen=True)
@@ -123,7 +122,7 @@ class Program:
 
     def _as_json(self) -> bytes:
         """Versioned, with the chip, and one command a line."""
-        table = {"version": VERSION} | records.encode(self)
+        table = {"version": stored.PROGRAM_VERSION} | records.encode(self)
         commands = ",\n".join(map(json.dumps, table.pop("commands")))
         head = "".join(f"{json.dumps(key)}: {json.dumps(value)},\n" for key, value in table.items())
         return f'{{\n{head}"commands": [\n{commands}\n]}}\n'.encode()
@@ -148,9 +147,8 @@ def load(path: str | os.PathLike[str]) -> Program:
         if data.startswith(container.MAGIC):
             raise PoolingError("it is a model for the vendor's runtime, and only JSON loads again")
         table = json.loads(data)
-        fields = records.without_version(table, 1, VERSION)
-        rules = "version 1" if table["version"] == 1 else "chip"
-        return records.decode(Program, fields, rules=rules)
+        fields = records.without_version(table, *range(1, stored.PROGRAM_VERSION + 1))
+        return records.decode(Program, stored.program_fields(table["version"], fields))
     except OSError as error:
         raise PoolingError(f"cannot read the program {path}: {error.strerror}") from error
     except (ValueError, RecursionError) as error:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from poolsmith.core.dtypes import Array, DType
-from poolsmith.npu import arithmetic, bounds, legality, version1
+from poolsmith.npu import arithmetic, bounds, idealised, legality
 from poolsmith.npu.bounds import SimulationError
 from poolsmith.npu.chip import Chip
 from poolsmith.npu.commands import (
@@ -37,7 +37,7 @@ class Rules(NamedTuple):
 
 RULES = {
     "chip": Rules(legality.check_transfer, legality.check_compute, arithmetic.result, True),
-    "version 1": Rules(bounds.check_transfer, bounds.check_compute, version1.result, False),
+    "version 1": Rules(bounds.check_transfer, bounds.check_compute, idealised.result, False),
 }
 
 # A command's number with its engine's sign marks each local byte that it touches.
