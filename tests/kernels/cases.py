@@ -12,10 +12,13 @@ from poolsmith.core.pool import Numbering, Pool
 from poolsmith.core.quant import Rounding
 from poolsmith.core.reductions import Max, Mean, MeanAs, Min, Missing, Mode, Norm, Skipping, Sum
 from poolsmith.core.windows import adaptive, sliding
+from poolsmith.kernels.cpu.tuning import Tuning
 
 SUPPORTED = tuple(map(element_type, DTYPE_NAMES))
 FLOATS, INTEGERS, BFLOAT16 = SUPPORTED[:4], SUPPORTED[4:-1], SUPPORTED[3]
 TOLERANCE = {"float64": 1e-11, "float32": 2e-5, "float16": 2e-3, "bfloat16": 2e-2}
+TUNINGS = Tuning(), Tuning(cached_bytes=512, tile_cells=256, shortest_row=16)
+"""The usual one, and one that cuts small arrays as the first cuts large ones."""
 
 
 def pick(rng, *options):

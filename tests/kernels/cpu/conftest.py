@@ -1,8 +1,11 @@
+from dataclasses import replace
+
 import pytest
 
 from poolsmith import kernels
+from poolsmith.kernels.cpu import tuning
 from poolsmith.kernels.cpu.runtime import launch
-from poolsmith.kernels.cpu.separable import tiling
+from tests.kernels.cases import TUNINGS
 
 
 @pytest.fixture
@@ -15,12 +18,10 @@ def vary(monkeypatch):
         monkeypatch.setattr(launch, "SPECIALISE", "always" if seed % 2 else "never")
         monkeypatch.setenv("POOLSMITH_VECTOR_BITS", ("128", "256", "512")[seed % 3])
         kernels.set_num_threads(1 + seed % 4)
-        if seed % 5 < 2:
-            monkeypatch.setattr(tiling, "CACHED_BYTES", 512)
-            monkeypatch.setattr(tiling, "TILE_CELLS", 256)
-            monkeypatch.setattr(tiling, "SHORTEST_ROW", 16)
-        if seed % 11 == 0:
-            monkeypatch.setattr("poolsmith.kernels.cpu.separable.plan.MOST_SCRATCH", 0)
+        chosen = TUNINGS[seed % 5 < 2]
+        monkeypatch.setattr(
+            tuning, "USUAL", chosen if seed % 11 else replace(chosen, most_scratch=0)
+        )
 
     yield apply
     kernels.set_num_threads(before)

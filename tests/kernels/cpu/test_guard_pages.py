@@ -14,10 +14,16 @@ from poolsmith.core.operations import Gradient
 from poolsmith.core.pool import Pool
 from poolsmith.core.reductions import Max, Mean, Norm
 from poolsmith.core.windows import sliding
+from poolsmith.kernels.cpu import tuning
 from poolsmith.kernels.cpu.runtime import launch
 from poolsmith.kernels.cpu.runtime.memory import address
-from poolsmith.kernels.cpu.separable import tiling
-from tests.kernels.cases import assert_matches_reference, is_exact, random_pool, random_values
+from tests.kernels.cases import (
+    TUNINGS,
+    assert_matches_reference,
+    is_exact,
+    random_pool,
+    random_values,
+)
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs mprotect")
 
@@ -38,12 +44,10 @@ def fenced(array, at_end):
 
 def run_fenced(seeds):
     launch.KEPT_SCRATCH = 0
-    usual = tiling.CACHED_BYTES, tiling.TILE_CELLS, tiling.SHORTEST_ROW
     for seed in seeds:
         print(seed, flush=True)
         launch.SPECIALISE = "always" if seed % 2 else "never"
-        sizes = usual if seed % 3 else (512, 256, 16)
-        tiling.CACHED_BYTES, tiling.TILE_CELLS, tiling.SHORTEST_ROW = sizes
+        tuning.USUAL = TUNINGS[not seed % 3]
         rng = np.random.default_rng(5000 + seed)
         operation = pool = random_pool(rng)
         inputs = [random_values(rng, *pool.inputs[0])]

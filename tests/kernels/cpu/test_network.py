@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from poolsmith.kernels.cpu.separable.recipe import Form
+from poolsmith.kernels.cpu.separable.sizes import Form
 from poolsmith.kernels.cpu.separable.stages.network import Network
 
 

@@ -14,13 +14,15 @@ from poolsmith.core.pool import Numbering, Pool
 from poolsmith.core.reductions import Max, Mean
 from poolsmith.core.windows import sliding
 from poolsmith.kernels.codegen.machine import Caches
+from poolsmith.kernels.cpu import tuning
 from poolsmith.kernels.cpu.runtime import launch
 from poolsmith.kernels.cpu.runtime.host import host
-from poolsmith.kernels.cpu.separable import pooling, tiling
+from poolsmith.kernels.cpu.separable import pooling
 from poolsmith.kernels.cpu.separable.plan import plan
 from poolsmith.kernels.layout import Layout
 from tests.kernels.cases import (
     FLOATS,
+    TUNINGS,
     assert_matches_reference,
     is_exact,
     pick,
@@ -112,12 +114,10 @@ def test_gradients(make, seed, vary):
 def run_cold_and_hot(seeds):
     """Between forbidden pages, so it needs a process of its own."""
     launch.KEPT_SCRATCH = 0
-    usual = tiling.CACHED_BYTES, tiling.TILE_CELLS, tiling.SHORTEST_ROW
     for seed in seeds:
         print(seed, flush=True)
         rng, seen = np.random.default_rng(7000 + seed), set()
-        sizes = usual if seed % 3 else (512, 256, 16)
-        tiling.CACHED_BYTES, tiling.TILE_CELLS, tiling.SHORTEST_ROW = sizes
+        tuning.USUAL = TUNINGS[not seed % 3]
         if seed % 4 == 0:
             make = pick(rng, gathered_windows, abutting_windows, long_windows)
             operation, inputs, exact = gradient_over(rng, make(rng))

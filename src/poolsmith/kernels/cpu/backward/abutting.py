@@ -10,9 +10,9 @@ from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.vector import I32, I64, Int, Value, known, select, smaller
 from poolsmith.kernels.cpu.runtime.launch import Frame
 from poolsmith.kernels.cpu.runtime.memory import LINE
-from poolsmith.kernels.cpu.separable.recipe import N
+from poolsmith.kernels.cpu.separable.sizes import N
 
-Handing: TypeAlias = Literal["shares", "window", "plane"]
+Route: TypeAlias = Literal["shares", "window", "plane"]
 """Every cell gets a share of its window's value, or only the one with an index in this scope."""
 
 
@@ -32,7 +32,7 @@ class Abutting(NamedTuple):
     """It reports an index outside its window. The last axis holds at least a vector of windows."""
 
     kernels: tuple[int, ...]
-    handing: Handing
+    route: Route
     add: bool
     elements: tuple[Element, ...]
     """Of the values, any indices and the result."""
@@ -57,7 +57,7 @@ class _Task:
         code, sizes, lanes = self._code, self._sizes, self._lanes
         first = task * sizes.task_slabs
         slabs = smaller(sizes.slabs - first, sizes.task_slabs)
-        if self._kernel.handing == "shares":
+        if self._kernel.route == "shares":
             code.fold(first, first + slabs, (), self._slab)
             return
         tallies = code.value(0, I32, lanes), code.value(0, self._kernel.elements[1].kind, lanes)
@@ -133,7 +133,7 @@ class _Task:
 
     def _moved(self, place: Int, number: int, window: Int) -> Int:
         """The index of a window's first cell, from that of window 0 along one axis."""
-        if self._kernel.handing != "plane":
+        if self._kernel.route != "plane":
             return 0
         return place + window * (self._kernel.kernels[number] * self._sizes.weights[number])
 
@@ -141,7 +141,7 @@ class _Task:
         """The indices of a vector of cells, counted from its first window's."""
         code, (*weights, step) = self._code, self._sizes.weights
         cells = list(range(start, start + self._lanes))
-        if self._kernel.handing == "window":
+        if self._kernel.route == "window":
             cells = [cell % self._kernel.kernels[-1] for cell in cells]
         row = sum(tap * weight for tap, weight in zip(taps, weights, strict=True))
         return code.vector(cells, I32) * code.value(step, I32) + code.value(row, I32)

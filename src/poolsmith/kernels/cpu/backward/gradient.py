@@ -182,9 +182,9 @@ def _bind_spaced(pool: Pool, gaps: Sequence[int], grad: Layout, out: Layout) -> 
 
 def _bind_transposed(pool: Pool, divisor: int | None, grad: Layout, out: Layout) -> BoundKernel:
     """A pool over the transposed windows. A `divisor` of None is each window's own."""
-    parts, weights = [], None
+    parts, inverses = [], None
     if divisor is None:
-        divisor, weights = 1, [1 / np.maximum(w.divisors(), 1) for w in pool.windows]
+        divisor, inverses = 1, [1 / np.maximum(w.divisors(), 1) for w in pool.windows]
     for phases in itertools.product(*map(_phases, pool.windows)):
         outputs, cells = [slice(None)] * len(pool.shape), [slice(None)] * len(pool.shape)
         for axis, phase in zip(pool.axes, phases, strict=True):
@@ -192,8 +192,8 @@ def _bind_transposed(pool: Pool, divisor: int | None, grad: Layout, out: Layout)
         source, target = grad.sliced(outputs), out.sliced(cells)
         windows = tuple(transposed(phase[2]) for phase in phases)
         summing = Pool(source.shape, pool.dtype, pool.axes, windows, Mean(), divisor, empty=0)
-        factors = weights and {a: w[outputs[a]] for a, w in zip(pool.axes, weights, strict=True)}
-        kernel = bind_windows(summing, [source, target], weights=factors or None)
+        factors = inverses and {a: w[outputs[a]] for a, w in zip(pool.axes, inverses, strict=True)}
+        kernel = bind_windows(summing, [source, target], scales=factors or None)
         if (source.shape, target.shape) == (grad.shape, out.shape):
             return kernel
         parts.append((kernel, tuple(outputs), tuple(cells)))

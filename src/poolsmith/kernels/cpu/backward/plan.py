@@ -10,7 +10,7 @@ from poolsmith.core.windows import Sliding, Windows, ceil_div, sliding
 from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.machine import Machine
 from poolsmith.kernels.codegen.vector import I32
-from poolsmith.kernels.cpu.backward.abutting import Abutting, AbuttingSizes, Handing
+from poolsmith.kernels.cpu.backward.abutting import Abutting, AbuttingSizes, Route
 from poolsmith.kernels.cpu.backward.staged import (
     MARGIN,
     Staged,
@@ -46,7 +46,7 @@ def bind_gather(
     axes: Sequence[int],
     windows: Sequence[Windows],
     layouts: Sequence[Layout],
-    handing: Handing,
+    route: Route,
     *,
     add: bool = True,
     divisor: int | None = 1,
@@ -73,7 +73,7 @@ def bind_gather(
     moved = sum(layout.nbytes for layout in layouts)
     job = _Job(planes, tables, len(axes), elements, add, divisor, host(), moved)
     # Finding the tap that an index in the plane names would cost more than a scatter.
-    return _abutting(job, handing) or (None if handing == "plane" else _staged(job))
+    return _abutting(job, route) or (None if route == "plane" else _staged(job))
 
 
 def are_short(windows: Sequence[Windows]) -> bool:
@@ -81,19 +81,19 @@ def are_short(windows: Sequence[Windows]) -> bool:
     short = [w for w in windows if isinstance(w, Sliding) and w.stride <= _LONGEST_STRIDE]
     return (
         len(short) == len(windows) > 0
-        and all(w.dilation == 1 and 0 <= w.before < w.kernel > w.after for w in short)
+        and all(w.dilation == 1 and 0 <= w.before < w.kernel and w.after < w.kernel for w in short)
         and math.prod(ceil_div(w.kernel, w.stride) for w in short) <= _MOST_WINDOWS
         and math.prod(max(w.kernel, w.stride) for w in short) <= _MOST_TAPS
     )
 
 
-def _abutting(job: _Job, handing: Handing) -> Launch | None:
+def _abutting(job: _Job, route: Route) -> Launch | None:
     windows, machine = job.windows, job.machine
     tiled = all(w.kernel == w.stride and w.before == w.after == 0 for w in windows)
     lanes = machine.vector_bits // job.elements[0].kind.bits
     if not tiled or job.divisor is None or windows[-1].count < lanes:
         return None
-    places = [w.size if handing == "plane" else w.kernel for w in windows[: job.pooled]]
+    places = [w.size if route == "plane" else w.kernel for w in windows[: job.pooled]]
     weights = [math.prod(places[n + 1 :]) if n < job.pooled else 0 for n in range(len(windows))]
     if len(windows) == 1:
         windows, weights = [sliding(1, 1), *windows], [0, *weights]
@@ -101,7 +101,7 @@ def _abutting(job: _Job, handing: Handing) -> Launch | None:
     task_slabs = max(_TASK_CELLS // (slab * windows[0].kernel), 1)
     counts, ahead = (w.count for w in windows), machine.caches.prefetch_distance(job.bytes_moved)
     sizes = AbuttingSizes(tuple(counts), tuple(weights), slabs, task_slabs, job.divisor, ahead)
-    kernel = Abutting(tuple(w.kernel for w in windows), handing, job.add, job.elements)
+    kernel = Abutting(tuple(w.kernel for w in windows), route, job.add, job.elements)
     return Launch(kernel, machine, Work(sizes, ceil_div(slabs, task_slabs), 0, job.bytes_moved))
 
 

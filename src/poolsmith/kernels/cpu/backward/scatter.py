@@ -12,14 +12,14 @@ from poolsmith.core.operations import Unpool
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.vector import I64, U64, Int, Value, every, smaller
-from poolsmith.kernels.cpu.backward.abutting import Handing
+from poolsmith.kernels.cpu.backward.abutting import Route
 from poolsmith.kernels.cpu.backward.elementwise import convert
 from poolsmith.kernels.cpu.backward.plan import bind_gather, likely_windows
 from poolsmith.kernels.cpu.runtime.host import host
 from poolsmith.kernels.cpu.runtime.launch import Frame, Launch, Work
 from poolsmith.kernels.cpu.runtime.memory import LINE, allocator
 from poolsmith.kernels.cpu.separable.pooling import BoundKernel
-from poolsmith.kernels.cpu.separable.recipe import N
+from poolsmith.kernels.cpu.separable.sizes import N
 from poolsmith.kernels.layout import Layout
 
 _CLEAR_AHEAD = 1024  # bytes cleared at a time, so that they are still cached when values land
@@ -278,8 +278,8 @@ def bind_unpool(unpool: Unpool, layouts: Sequence[Layout]) -> BoundKernel:
     if not layouts[0].nbytes:
         return lambda _, __, result: result.fill(unpool.fill)
     scatter, windows = cache(partial(_bind_scatter, unpool, layouts)), likely_windows(unpool)
-    handing: Handing = "window" if unpool.numbering.scope == "window" else "plane"
-    gather = bind_gather(unpool.axes, windows, layouts, handing, add=unpool.add)
+    route: Route = "window" if unpool.numbering.scope == "window" else "plane"
+    gather = bind_gather(unpool.axes, windows, layouts, route, add=unpool.add)
     if gather is None:
         return scatter()
     scattered_calls_left = 0

@@ -29,7 +29,7 @@ from poolsmith.kernels.codegen.vector import (
     smaller,
 )
 from poolsmith.kernels.cpu.runtime.launch import Frame
-from poolsmith.kernels.cpu.separable.recipe import N
+from poolsmith.kernels.cpu.separable.sizes import N
 
 MARGIN = 16  # staged places before each row, and at least as many after it
 _UNROLL = 4  # vectors of a row

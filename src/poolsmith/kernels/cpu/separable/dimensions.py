@@ -1,14 +1,15 @@
 """A pool's axes as the few dimensions that a kernel loops over."""
 
+import math
 from collections.abc import Sequence
 
 from poolsmith.core.dtypes import Shape
 from poolsmith.core.pool import Pool
 from poolsmith.core.windows import Proportional, Sliding, Windows, whole
-from poolsmith.kernels.cpu.separable.recipe import Extent
+from poolsmith.kernels.cpu.separable.sizes import Extent
+from poolsmith.kernels.cpu.tuning import Tuning
 from poolsmith.kernels.layout import Layout
 
-_MOST_CHANNELS = 4  # more channels than this fill enough of a vector on their own
 _SMALLEST_VECTOR = 16
 
 
@@ -29,6 +30,20 @@ class Dim:
         self.cells = 1 if windows is None else max(min(windows.longest, size), 1)
         """No window holds more."""
         self.dilation = windows.dilation if isinstance(windows, Sliding) else 1
+
+    @property
+    def overlap(self) -> int:
+        """How many sliding windows share a cell, away from the ends."""
+        windows = self.windows
+        if not isinstance(windows, Sliding):
+            return 0
+        return windows.kernel * math.gcd(windows.stride, self.dilation) // windows.stride
+
+    @property
+    def period(self) -> int:
+        """Every so many sliding windows share their cells."""
+        assert isinstance(self.windows, Sliding)
+        return self.dilation // math.gcd(self.windows.stride, self.dilation)
 
     def extent(self, factors: int = 0) -> Extent[int]:
         windows = self.windows
@@ -72,7 +87,9 @@ def _merged(outer: Dim, inner: Dim, ordered: bool) -> Dim | None:
     return None
 
 
-def dimensions(pool: Pool, layouts: Sequence[Layout], weighted: bool) -> tuple[list[Dim], Dim]:
+def dimensions(
+    pool: Pool, layouts: Sequence[Layout], scaled: bool, tuning: Tuning
+) -> tuple[list[Dim], Dim]:
     """The dimensions in memory order, and the row's pixel as a dimension of its own.
 
     The first is never pooled, so that a batch of one needs no kernel of its own.
@@ -87,12 +104,12 @@ def dimensions(pool: Pool, layouts: Sequence[Layout], weighted: bool) -> tuple[l
     dims: list[Dim] = []
     for axis in (result if broadcast else source).order():
         windows, weight = windows_of.get(axis), weights[axis]
-        if windows and not weighted and _is_identity(windows):
+        if windows and not scaled and _is_identity(windows):
             windows, weight = None, 0 if in_window else weight
         if windows is None and pool.shape[axis] == 1:
             continue
         dim = Dim(axis, pool.shape[axis], strides[axis], weight, windows)
-        mergeable = dims and not (weighted and windows)
+        mergeable = dims and not (scaled and windows)
         merged = _merged(dims[-1], dim, pool.numbering is not None) if mergeable else None
         if merged:
             dims[-1] = merged
@@ -103,7 +120,7 @@ def dimensions(pool: Pool, layouts: Sequence[Layout], weighted: bool) -> tuple[l
     single = pixel = Dim(-1, 1, sizes)
     if len(dims) > 1 and dims[-1].windows is None and dims[-2].windows is not None:
         row, channels = dims[-2:]
-        few = channels.size <= _MOST_CHANNELS
+        few = channels.size <= tuning.most_channels
         short = few or channels.size * sizes[0] < _SMALLEST_VECTOR
         if short and _interleaved(row, channels, sizes):
             pixel = dims.pop()

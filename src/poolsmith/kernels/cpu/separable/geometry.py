@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from poolsmith.kernels.codegen.vector import Int, Predicate, clamp, every, larger, smaller
-from poolsmith.kernels.cpu.separable.recipe import Extent, Form
+from poolsmith.kernels.cpu.separable.sizes import Extent, Form
 
 
 class Run(NamedTuple):

@@ -1,6 +1,5 @@
 """The window kernel: for each tile, its stages in turn."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 from poolsmith.kernels.codegen.code import Code
@@ -8,30 +7,12 @@ from poolsmith.kernels.codegen.reducer import Reducer
 from poolsmith.kernels.codegen.vector import I32, Int, Value, known, select, smaller
 from poolsmith.kernels.cpu.runtime.launch import Frame
 from poolsmith.kernels.cpu.separable.geometry import Run, TileAxis
-from poolsmith.kernels.cpu.separable.recipe import KernelSizes, Method, Recipe
+from poolsmith.kernels.cpu.separable.passes import Pass
+from poolsmith.kernels.cpu.separable.recipe import Recipe
 from poolsmith.kernels.cpu.separable.rows import Input, Output, Partials, Readable, Tile
-from poolsmith.kernels.cpu.separable.stages import (
-    across,
-    blocks,
-    fold,
-    lookup,
-    scan,
-    shift,
-    slide,
-    sweep,
-)
-from poolsmith.kernels.cpu.separable.tiling import LEAST_SHARE
+from poolsmith.kernels.cpu.separable.sizes import KernelSizes
+from poolsmith.kernels.cpu.separable.stage import LEAST_SHARE
 
-_METHODS: dict[Method, Callable[[across.Pass], None]] = {
-    "across": across.across,
-    "blocks": blocks.blocks,
-    "scan": scan.scan,
-    "slide": slide.slide,
-    "sweep": sweep.sweep,
-    "shift": shift.shift,
-    "fold": fold.fold,
-    "lookup": lookup.lookup,
-}
 _INVALID_OPERATION = 1  # the flag in x86's MXCSR register
 
 
@@ -40,7 +21,7 @@ class WindowKernel(NamedTuple):
 
     @property
     def array_count(self) -> int:
-        return len(self.recipe.elements) + self.recipe.weighted
+        return len(self.recipe.elements) + self.recipe.scaled
 
     def emit(self, frame: Frame) -> None:
         code, recipe = frame.code, self.recipe
@@ -56,7 +37,7 @@ class WindowKernel(NamedTuple):
             columns = tile.row.outputs.start
 
             def prepare() -> None:
-                _prepare_columns(tile)
+                recipe.stages[-1].prepare_columns(tile)
                 code.store(prepared, columns)
 
             if len(recipe.stages) > 1:
@@ -72,8 +53,7 @@ class WindowKernel(NamedTuple):
     def _axes(self, sizes: KernelSizes[Int], task: Int) -> list[TileAxis]:
         """The tile of a task. Columns change last, so that what is prepared for them lasts."""
         row, tiling = len(sizes.extents) - 1, sizes.tiling
-        # Vectors run along the row; a grouped fold's results run along the dimension before it.
-        first_in_vectors = row - 1 if self.recipe.stages[-1].grouped else row
+        first_in_vectors = row + 1 - self.recipe.stages[-1].vector_dims
         order = [n for n in (*reversed(range(row)), row) if not known(tiling.counts[n], 1)]
         runs = [Run(0, extent.count) for extent in sizes.extents]
         for number in order:
@@ -96,32 +76,19 @@ class WindowKernel(NamedTuple):
         return list(map(TileAxis, self.recipe.forms, sizes.extents, runs))
 
 
-def _prepare_columns(tile: Tile) -> None:
-    """Stages write only cells, so whatever else scratch holds stays padding."""
-    method = tile.recipe.stages[-1].method
-    if method in ("sweep", "shift", "lookup"):
-        lanes = tile.code.machine.vector_bits // tile.reducer.kinds[0].bits
-        tiling = tile.sizes.tiling
-        # A sweep's first vector starts early, and a stale NaN there would raise a false alarm.
-        for place in tile.code.loop(tiling.buffers[-1].start - lanes, tiling.kept, lanes):
-            tile.store(place, tile.reducer.identity(lanes))
-    if method == "lookup":
-        lookup.fill_table(tile)
-
-
 def _run_stages(tile: Tile) -> None:
     stages, runs = tile.recipe.stages, [axis.cells for axis in tile.axes]
     source: Readable = Input(tile)
     for number, stage in enumerate(stages):
         runs = [tile.axes[n].outputs if n in stage.dims else run for n, run in enumerate(runs)]
         if number == len(stages) - 1:
-            _METHODS[stage.method](across.Pass(tile, stage, runs, source, Output(tile)))
+            stage.emit(Pass(tile, stage, runs, source, Output(tile)))
             return
         corner = [run.start for run in runs]
-        if stages[number + 1].reads_margins:
-            corner[-1] = tile.row.reach.start - stages[number + 1].lead
+        if (margin := stages[number + 1].margin) is not None:
+            corner[-1] = tile.row.reach.start - margin
         partials = Partials(tile, tile.sizes.tiling.buffers[number], corner)
-        _METHODS[stage.method](across.Pass(tile, stage, runs, source, partials))
+        stage.emit(Pass(tile, stage, runs, source, partials))
         source = partials
 
 

@@ -10,6 +10,7 @@ import numpy as np
 
 from poolsmith.core.dtypes import Array, DType
 from poolsmith.core.pool import Pool
+from poolsmith.core.windows import Sliding
 from poolsmith.kernels.codegen.arithmetic import Arithmetic, WindowBounds, arithmetic_for
 from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.machine import Machine
@@ -17,20 +18,14 @@ from poolsmith.kernels.codegen.vector import F32, I128, Kind
 from poolsmith.kernels.cpu.runtime.launch import Work
 from poolsmith.kernels.cpu.separable import strategy
 from poolsmith.kernels.cpu.separable.dimensions import Dim, dimensions, is_dense
-from poolsmith.kernels.cpu.separable.recipe import (
-    LOOKUP_COLUMNS,
-    LOOKUP_SPARE,
-    Form,
-    KernelSizes,
-    Recipe,
-)
-from poolsmith.kernels.cpu.separable.tiling import SLACK, STREAMS, WindowTiler
-from poolsmith.kernels.cpu.separable.widths import fitted
+from poolsmith.kernels.cpu.separable.recipe import Recipe
+from poolsmith.kernels.cpu.separable.sizes import Form, KernelSizes
+from poolsmith.kernels.cpu.separable.stage import SLACK, Traits
+from poolsmith.kernels.cpu.separable.tiling import Tiler, fitted
+from poolsmith.kernels.cpu.tuning import PAGE, Tuning, tuning_for
 from poolsmith.kernels.layout import Layout
 
-MOST_SCRATCH = 2 << 20
 _UNPOOLED = Form()
-_HEAVY_OVERLAP = 6  # windows that read a cell
 
 
 class KernelPlan(NamedTuple):
@@ -45,28 +40,31 @@ def plan(
     machine: Machine,
     *,
     totals: bool = False,
-    weights: dict[int, Array] | None = None,
+    scales: dict[int, Array] | None = None,
 ) -> KernelPlan:
-    """`layouts` are the input's and the outputs'. `weights` multiply the input along an axis."""
-    dims, pixel = dimensions(pool, layouts, weights is not None)
-    forms, divisor = _forms(pool, dims)
+    """`layouts` are the input's and the outputs'. `scales` multiply the input along an axis."""
+    tuning = tuning_for(machine)
+    dims, pixel = dimensions(pool, layouts, scales is not None, tuning)
+    forms, divisor = _forms(pool, dims, tuning)
     arithmetic = arithmetic_for(pool, _bounds(dims, forms), totals=totals)
     dense = is_dense(dims[-1], pixel.size, tuple([layout.dtype.itemsize for layout in layouts]))
-    dtypes, weighted = tuple([layout.dtype for layout in layouts]), weights is not None
-    elements, traits, size = _typed(arithmetic, dtypes, tuple(dense), pixel.size, weighted, machine)
-    factors, starts, ones = _factors(dims, pixel.size, weights, arithmetic.total)
+    dtypes, scaled = tuple([layout.dtype for layout in layouts]), scales is not None
+    elements, traits, size = _typed(
+        arithmetic, dtypes, tuple(dense), pixel.size, scaled, machine, tuning
+    )
+    factors, starts, ones = _factors(dims, pixel.size, scales, arithmetic.total)
     extents = tuple(map(Dim.extent, dims, starts))
 
     stages = strategy.choose(dims, forms, traits)
     nbytes, caches = [layout.nbytes for layout in layouts], machine.caches
-    large_planes = nbytes[0] > caches.last and len(dims) > 2 and dims[0].strides[0] >= strategy.PAGE
-    interleaved = large_planes and [stage.method for stage in stages] == ["sweep"]
-    tiling = WindowTiler(extents, forms, stages, pixel.size, size, caches, interleaved).tiling()
+    large_planes = nbytes[0] > caches.last and len(dims) > 2 and dims[0].strides[0] >= PAGE
+    interleaved = large_planes and len(stages) == 1 and stages[0].interleaves_planes
+    tiling = Tiler(extents, forms, stages, traits, size, interleaved).tiling()
     # Heavily overlapping windows keep their scratch, since without it each costs its whole area.
-    if tiling.capacity * size > MOST_SCRATCH and _overlap(dims) < _HEAVY_OVERLAP:
+    if tiling.capacity * size > tuning.most_scratch and _overlap(dims) < tuning.heavy_overlap:
         stages = strategy.without_scratch(dims, forms, traits)
-        tiling = WindowTiler(extents, forms, stages, pixel.size, size, caches).tiling()
-    stages = fitted(stages, forms, extents[-1], tiling, traits, elements, machine)
+        tiling = Tiler(extents, forms, stages, traits, size).tiling()
+    stages = fitted(stages, forms, extents[-1], tiling.tiles[-1], traits, elements, machine)
 
     rounding = pool.rounding
     sizes = KernelSizes(
@@ -80,15 +78,12 @@ def plan(
         struct.unpack("q", struct.pack("d", rounding.ratio))[0],
         dims[-1].cells,
         ones,
-        caches.prefetch_distance(nbytes[0]) // (STREAMS if interleaved else 1),
+        caches.prefetch_distance(nbytes[0]) // (tuning.streams if interleaved else 1),
         int(interleaved),
     )
-    keeps = len(stages) > 1 or stages[0].method in ("blocks", "scan", "slide")
-    scratch = tiling.capacity * size if keeps else 0
-    if stages[-1].method == "lookup":
-        scratch += 4 * LOOKUP_COLUMNS * (tiling.tiles[-1] + LOOKUP_SPARE)
+    scratch = tiling.capacity * size + stages[-1].table_bytes(tiling.tiles[-1])
     work = Work(sizes, math.prod(tiling.counts), scratch, sum(nbytes))
-    recipe = Recipe(forms, pixel.size, tuple(stages), arithmetic, elements, weighted)
+    recipe = Recipe(forms, pixel.size, tuple(stages), arithmetic, elements, scaled)
     return KernelPlan(recipe, work, factors)
 
 
@@ -98,9 +93,10 @@ def _typed(
     dtypes: tuple[DType, ...],
     dense: tuple[bool, ...],
     pixel: int,
-    weighted: bool,
+    scaled: bool,
     machine: Machine,
-) -> tuple[tuple[Element, ...], strategy.Traits, int]:
+    tuning: Tuning,
+) -> tuple[tuple[Element, ...], Traits, int]:
     """What does not change with the sizes: elements, traits and the bytes of a partial result."""
     if arithmetic.nans:
         dtypes = tuple(np.dtype(np.int16).newbyteorder(dtype.byteorder) for dtype in dtypes)
@@ -108,7 +104,8 @@ def _typed(
     lanes = max(machine.vector_bits // arithmetic.total.bits, 1)
     if I128 in (arithmetic.total, arithmetic.quotient):
         lanes = 1
-    traits = strategy.Traits(
+    traits = Traits(
+        tuning=tuning,
         pixel=pixel,
         lanes=lanes,
         registers=machine.registers,
@@ -117,23 +114,22 @@ def _typed(
         fields=len(arithmetic.kinds),
         costly_loads=not dense[0] or arithmetic.costly_lift,
         converts=bool(arithmetic.nans) or elements[0].size != arithmetic.total.size,
-        weighted=weighted,
+        scaled=scaled,
         dense_output=all(dense[1:]),
         result_size=elements[1].size,
-        dear_shifts=machine.has_split_vectors and elements[0].size == arithmetic.total.size >= 4,
-        widest_slide=5 if machine.has_split_vectors else 3,
+        dear_shifts=tuning.reloads_beat_shifts and elements[0].size == arithmetic.total.size >= 4,
     )
     return elements, traits, sum(kind.size for kind in arithmetic.kinds)
 
 
-def _forms(pool: Pool, dims: Sequence[Dim]) -> tuple[tuple[Form, ...], int]:
+def _forms(pool: Pool, dims: Sequence[Dim], tuning: Tuning) -> tuple[tuple[Form, ...], int]:
     """Each dimension's form, and the part of the divisor that all windows share."""
     forms, divisor, shift = [_UNPOOLED] * len(dims), pool.divisor or 1, 0
     pooled = [number for number, dim in enumerate(dims) if dim.windows]
     # The last axis varies fastest in scan order, so it takes the lowest bits of the key.
     for number in sorted(pooled, key=lambda number: -dims[number].axis):
         dim, divides, bits = dims[number], False, 0
-        fixed = strategy.fixed_windows(dim)
+        fixed = _fixed_windows(dim, tuning)
         if pool.divisor is None and pool.reduction.divides:
             # Adaptive windows share a divisor only at some sizes, which must not cost a compile.
             steady = fixed is not None or dim.count == 1
@@ -150,6 +146,20 @@ def _forms(pool: Pool, dims: Sequence[Dim]) -> tuple[tuple[Form, ...], int]:
     return tuple(forms), divisor
 
 
+def _fixed_windows(dim: Dim, tuning: Tuning) -> Sliding | None:
+    """The dimension's windows, if their kernel and stride should be built into the code.
+
+    Those that probably came from the input's size (global, adaptive) are not, or each new size
+    would cost a compile.
+    """
+    windows = dim.windows
+    if not isinstance(windows, Sliding) or windows.span >= 2**24 or windows.stride >= 2**16:
+        return None
+    if windows.kernel == windows.stride > 4 or windows.span > max(4 * dim.size, tuning.most_taps):
+        return None
+    return windows if windows.count > 1 else None
+
+
 def _overlap(dims: Sequence[Dim]) -> int:
     return math.prod(max(dim.cells * dim.count // dim.size, 1) for dim in dims)
 
@@ -164,22 +174,22 @@ def _bounds(dims: Sequence[Dim], forms: Sequence[Form]) -> WindowBounds:
 
 class _Factors(NamedTuple):
     table: Array | None
-    """All the weights, the row's repeated for each channel."""
+    """All the factors, the row's repeated for each channel."""
     starts: list[int]
     ones: tuple[int, int] = (0, 0)
-    """The elements of the row whose weight is 1."""
+    """The elements of the row whose factor is 1."""
 
 
 def _factors(
-    dims: Sequence[Dim], pixel: int, weights: dict[int, Array] | None, kind: Kind
+    dims: Sequence[Dim], pixel: int, scales: dict[int, Array] | None, kind: Kind
 ) -> _Factors:
-    if weights is None:
+    if scales is None:
         return _Factors(None, [0] * len(dims))
-    tables = [weights[dim.axis] if dim.windows else np.empty(0) for dim in dims]
+    tables = [scales[dim.axis] if dim.windows else np.empty(0) for dim in dims]
     row, ones = tables[-1].repeat(pixel), (0, 0)
     outer = [number for number, dim in enumerate(dims[:-1]) if dim.windows]
     if outer and row.size:
-        # The row's usual weight moves to another dimension, so that most vectors need none.
+        # The row's usual factor moves to another dimension, so that most vectors need none.
         usual = row[row.size // 2]
         tables[outer[0]], row = tables[outer[0]] * usual, row / usual
         others = np.array([-1, *np.flatnonzero(row != 1), row.size])

@@ -26,11 +26,11 @@ def bind_windows(
     layouts: Sequence[Layout],
     *,
     totals: bool = False,
-    weights: dict[int, Array] | None = None,
+    scales: dict[int, Array] | None = None,
 ) -> BoundKernel:
     """The window kernel alone: an empty window holds whatever the reduction makes of nothing."""
     machine = host()
-    recipe, work, factors = plan(pool, layouts, machine, totals=totals, weights=weights)
+    recipe, work, factors = plan(pool, layouts, machine, totals=totals, scales=scales)
     if machine.is_x86 and recipe.arithmetic.selects_nan:
         fast = recipe._replace(arithmetic=recipe.arithmetic._replace(nan_safe=False))
         return RetryingLaunch(WindowKernel(fast), WindowKernel(recipe), machine, work)

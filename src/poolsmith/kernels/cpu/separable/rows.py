@@ -23,7 +23,9 @@ from poolsmith.kernels.codegen.vector import (
 from poolsmith.kernels.cpu.runtime.launch import Frame
 from poolsmith.kernels.cpu.runtime.memory import LINE
 from poolsmith.kernels.cpu.separable.geometry import TileAxis
-from poolsmith.kernels.cpu.separable.recipe import KernelSizes, Recipe, ScratchBuffer
+from poolsmith.kernels.cpu.separable.recipe import Recipe
+from poolsmith.kernels.cpu.separable.sizes import KernelSizes, ScratchBuffer
+from poolsmith.kernels.cpu.tuning import tuning_for
 
 
 class Columns(NamedTuple):
@@ -52,8 +54,8 @@ class RowWriter(Protocol):
 
 
 class Readable(Protocol):
-    def reader(self, at: Sequence[Int], leads: int = 1) -> RowReader:
-        """Reading also prefetches for `leads` adjoining rows that no earlier window has read."""
+    def reader(self, at: Sequence[Int], prefetches: int = 1) -> RowReader:
+        """`prefetches` is how many adjoining rows, which no earlier window has read, to ask for."""
 
 
 class Writable(Protocol):
@@ -69,6 +71,7 @@ class Tile:
     ) -> None:
         self.frame, self.recipe, self.reducer, self.axes = frame, recipe, reducer, axes
         self.code, self.pixel, self.row = frame.code, recipe.pixel, axes[-1]
+        self.tuning = tuning_for(frame.code.machine)
         self.sizes: KernelSizes[Int] = frame.sizes
         # With its distance unknown, each prefetch would take a register that the loop needs.
         self.ahead = self.sizes.ahead if isinstance(self.sizes.ahead, int) else 0
@@ -93,6 +96,16 @@ class Tile:
         for address, value in zip(self._fields(place), partial, strict=True):
             self.code.store(address, value)
 
+    def blank_margins(self) -> None:
+        """Stages write only cells, so whatever else the last buffer holds stays padding."""
+        lanes, tiling = (
+            self.code.machine.vector_bits // self.reducer.kinds[0].bits,
+            self.sizes.tiling,
+        )
+        # A network's first vector starts early, and a stale NaN there would raise a false alarm.
+        for place in self.code.loop(tiling.buffers[-1].start - lanes, tiling.kept, lanes):
+            self.store(place, self.reducer.identity(lanes))
+
     @property
     def table(self) -> Int:
         """The address of the scratch memory after the accumulators."""
@@ -112,23 +125,23 @@ class Input:
     def __init__(self, tile: Tile) -> None:
         self._tile = tile
 
-    def reader(self, at: Sequence[Int], leads: int = 1) -> RowReader:
+    def reader(self, at: Sequence[Int], prefetches: int = 1) -> RowReader:
         tile = self._tile
         element = tile.recipe.elements[0]
         address, step = tile.array_row(0, at)
         factor: Value | int = 1
-        if tile.recipe.weighted:
+        if tile.recipe.scaled:
             for position, axis in zip(at, tile.axes, strict=False):
                 factor *= self._factors(axis, position, 1)
 
         def read(position: Int, lanes: int, count: "Int | None" = None) -> State:
             cells = element.load(tile.code, address + position * step, lanes, step, count)
-            if leads and element.dense and tile.ahead:
-                start = position * step * leads
+            if prefetches and element.dense and tile.ahead:
+                start = position * step * prefetches
                 first = -start % LINE if isinstance(start, int) else 0  # once for each line
-                for line in range(first, lanes * element.size * leads, LINE):
+                for line in range(first, lanes * element.size * prefetches, LINE):
                     tile.code.prefetch(address + tile.ahead + start + line)
-            if tile.recipe.weighted:
+            if tile.recipe.scaled:
                 cells *= factor
                 if not self._weighs_one(position, lanes):
                     cells *= self._factors(tile.row, position, lanes)
@@ -170,7 +183,7 @@ class Partials:
                 place += (position - first) * stride
         return place
 
-    def reader(self, at: Sequence[Int], leads: int = 1) -> RowReader:
+    def reader(self, at: Sequence[Int], prefetches: int = 1) -> RowReader:
         place = self.place(at)
         return lambda position, lanes, count=None: self._tile.load(place + position, lanes)
 

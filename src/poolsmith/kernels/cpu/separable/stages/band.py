@@ -3,15 +3,56 @@
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 from poolsmith.core.windows import ceil_div
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.vector import Int, Predicate, every, known, larger, select, smaller
+from poolsmith.kernels.cpu.separable.passes import Pass
 from poolsmith.kernels.cpu.separable.rows import Input
-from poolsmith.kernels.cpu.separable.stages.across import Pass
-from poolsmith.kernels.cpu.separable.strategy import power_of_two
+from poolsmith.kernels.cpu.separable.sizes import Form
+from poolsmith.kernels.cpu.separable.stage import Stage, Traits, power_of_two
+from poolsmith.kernels.cpu.tuning import Tuning
+
+
+@dataclass(frozen=True)
+class Banded(Stage):
+    """A stage that moves along its last dimension, and merges short windows along the others."""
+
+    band: int = 1
+    """The output rows that are computed together."""
+    before: int = 0
+    """The padding ahead of the row's first cell."""
+
+    def taking(
+        self, outer: Sequence[int], tallest: int, forms: Sequence[Form], traits: Traits
+    ) -> Self:
+        """The same stage, with as many of the last `outer` dimensions as have short windows."""
+        tuning, fused, taps = traits.tuning, list[int](), 1
+        for number in reversed(outer):
+            form = forms[number]
+            taps *= form.kernel
+            if not 0 < taps <= tuning.most_band_taps:
+                break
+            if form.kernel >= tuning.heavy_overlap * form.stride:
+                break
+            fused.insert(0, number)
+        band = 1
+        if fused and not traits.has_keys and forms[fused[-1]].dilation == 1:
+            last = forms[fused[-1]]
+            # Windows that share only some of their rows gain little, unless a row costs much.
+            dear = traits.converts or len(fused) > 1
+            sharing = ceil_div(last.kernel, last.stride) if dear else last.kernel // last.stride
+            band = power_of_two(min(sharing, tallest, tuning.tallest_band))
+        return replace(self, dims=(*fused, *self.dims), band=band)
+
+    def whole_bands(self, outputs: int) -> int:
+        return ceil_div(outputs, self.band) * self.band
+
+    def widest_step(self, tuning: Tuning) -> int:
+        return self.pixels
 
 
 class _Tap(NamedTuple):
@@ -21,13 +62,16 @@ class _Tap(NamedTuple):
     """Moved onto the nearest cell if it is padding, so that it can always be loaded."""
     is_cell: Predicate
     key: Int
-    leads: int
+    prefetches: int
 
 
 def each_band(
-    step: Pass, across: Sequence[int], leaps: dict[int, int | None], emit: Callable[["Band"], None]
+    step: Pass[Banded],
+    across: Sequence[int],
+    steps: dict[int, int | None],
+    emit: Callable[["Band"], None],
 ) -> None:
-    """Loop over a tile's bands, and over its other dimensions by `leaps`."""
+    """Loop over a tile's bands, and over its other dimensions by `steps`."""
     tile = step.tile
 
     def emit_at(at: Sequence[Int], inner: bool) -> None:
@@ -35,12 +79,12 @@ def each_band(
 
     # Borders cost a sum masks and divisors, so once sizes are hot they get code of their own.
     apart = isinstance(tile.row.extent.size, int) and not tile.reducer.reduction.idempotent
-    for at in step.rows(leaps | dict.fromkeys(across[-1:], step.stage.band)):
+    for at in step.rows(steps | dict.fromkeys(across[-1:], step.stage.band)):
         arms = partial(emit_at, at, True), partial(emit_at, at, False)
         tile.code.branch(apart and _is_inner(step, across, at), *arms, likely=True)
 
 
-def _is_inner(step: Pass, across: Sequence[int], at: Sequence[Int]) -> Predicate:
+def _is_inner(step: Pass[Banded], across: Sequence[int], at: Sequence[Int]) -> Predicate:
     """Whether a band lies within its tile, and its windows have no padding and whole divisors."""
     tests = []
     for number in across:
@@ -54,7 +98,9 @@ def _is_inner(step: Pass, across: Sequence[int], at: Sequence[Int]) -> Predicate
 class Band:
     """The windows at `at` along the `across` dimensions, and the next few along the last."""
 
-    def __init__(self, step: Pass, across: Sequence[int], at: Sequence[Int], inner: bool) -> None:
+    def __init__(
+        self, step: Pass[Banded], across: Sequence[int], at: Sequence[Int], inner: bool
+    ) -> None:
         """`inner` promises what `_is_inner` tests."""
         self.inner = inner
         self._step, self._across, self._at = step, across, at
@@ -86,15 +132,15 @@ class Band:
         position: Int,
         lanes: int,
         count: "Int | None" = None,
-        leads: bool = True,
+        prefetches: bool = True,
     ) -> State:
-        """One partial result for each row, end to end. Only a read that `leads` prefetches."""
+        """One partial result for each row, end to end. Only the first read of each prefetches."""
         reducer = self._reducer
 
         def load(taps: Sequence[_Tap]) -> State:
             places = {n: tap.position for n, tap in zip(self._across, taps, strict=True)} | moved
             row = [places.get(number, place) for number, place in enumerate(self._at)]
-            ahead = leads * math.prod(tap.leads for tap in taps)
+            ahead = prefetches * math.prod(tap.prefetches for tap in taps)
             cells = self._step.source.reader(row, ahead)(position, lanes, count)
             cells = reducer.at_tap(cells, sum(tap.key for tap in taps), 0)
             return reducer.only_if(every(*(tap.is_cell for tap in taps)), cells)
@@ -110,8 +156,12 @@ class Band:
         form = self._step.tile.axes[self._across[-1]].form
         group = min(power_of_two(ceil_div(form.kernel, form.stride)), self._rows)
         windows = []
+        # A group's windows are an end of its first, and a start of the rows after that:
+        #   rows      0 1 2 3 | 4 5
+        #   window 0  e e e e |
+        #   window 1    e e e | s
+        #   window 2      e e | s s
         for first in range(0, self._rows * form.stride, group * form.stride):
-            # Every window is an end of its group's first, then a start of the rows after that.
             head, rest = rows[first:][: form.kernel], rows[first + form.kernel :]
             ends = list(itertools.accumulate(head[::-1], lambda b, a: reducer.merge(a, b)))
             starts = list(itertools.accumulate(rest[: (group - 1) * form.stride], reducer.merge))
@@ -122,7 +172,7 @@ class Band:
         return tuple(field for window in windows for field in window)
 
     def _rows_adjoin(self, number: int) -> bool:
-        """Whether a sweep reads whole rows that follow each other in memory along a dimension."""
+        """Whether the stage reads whole rows that follow each other in memory along a dimension."""
         tile = self._step.tile
         axis, row = tile.axes[number], tile.row.extent
         return (
@@ -152,7 +202,7 @@ class Band:
         adjoin = self._rows_adjoin(number)
         for tap in range(fresh.stop):
             cell = tap * form.dilation
-            leads = len(fresh) * (tap == fresh.start) if adjoin else int(tap in fresh)
+            prefetches = len(fresh) * (tap == fresh.start) if adjoin else int(tap in fresh)
             inner = self.inner or (form.unpadded and tap < form.kernel)
             low = inner or form.unpadded or (axis.start(0) + cell >= 0) is True or start + cell >= 0
             last = axis.start(axis.extent.count - (rows if exact else 1)) + cell
@@ -162,7 +212,7 @@ class Band:
             # The nearest cell is in the window anyway, and a maximum may see a cell twice.
             if self._reducer.reduction.idempotent and form.dilation == 1:
                 key = tap if low is high is True else position - start
-                taps.append(_Tap(position, True, key * (1 << form.key_shift), leads))
+                taps.append(_Tap(position, True, key * (1 << form.key_shift), prefetches))
             else:
-                taps.append(_Tap(position, every(low, high), tap << form.key_shift, leads))
+                taps.append(_Tap(position, every(low, high), tap << form.key_shift, prefetches))
         return taps

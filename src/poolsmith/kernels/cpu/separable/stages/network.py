@@ -9,7 +9,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
-from poolsmith.kernels.cpu.separable.recipe import Form
+from poolsmith.kernels.cpu.separable.sizes import Form
 
 
 class Term(NamedTuple):

@@ -2,17 +2,46 @@
 
 Neighbouring windows all reach one position, their *pivot*. Each is then a suffix of the cells
 before the pivot and a prefix of those after it, so nothing is ever subtracted from a sum.
+
+    cells     0 1 2 3 | 4 5 6
+    window 0  s s s s |
+    window 1    s s s | p
+    window 2      s s | p p
 """
 
 from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
+from poolsmith.core.windows import ceil_div
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.reducer import Reducer
 from poolsmith.kernels.codegen.vector import F32, F64, Int, clamp, larger, smaller
 from poolsmith.kernels.cpu.separable.geometry import TileAxis
-from poolsmith.kernels.cpu.separable.recipe import Stage
-from poolsmith.kernels.cpu.separable.stages.across import SHORT_SUM, Pass
-from poolsmith.kernels.cpu.separable.tiling import windows_in_group
+from poolsmith.kernels.cpu.separable.passes import SHORT_SUM, Pass
+from poolsmith.kernels.cpu.separable.stage import (
+    Stage,
+    TileDraft,
+)
+
+
+@dataclass(frozen=True)
+class Pivoted(Stage):
+    period: int = 1
+    """Every so many windows share their cells."""
+
+    def windows_in_group(self, kernel: Any, pace: Any) -> Any:
+        """How many windows share a pivot, from numbers or run-time values. No suffix is empty."""
+        raise NotImplementedError
+
+    def planned_group(self, draft: TileDraft) -> int:
+        extent, dilation = draft.extents[self.dims[0]], draft.forms[self.dims[0]].dilation
+        kernel = ceil_div(extent.stop - extent.start, dilation)
+        return int(self.windows_in_group(kernel, extent.pace * self.period // dilation))
+
+    def group_size(self, axis: TileAxis) -> Int:
+        size: Int = self.windows_in_group(*_taps_and_pace(axis, self.period))
+        return size
 
 
 class Group:
@@ -57,12 +86,7 @@ def _taps_and_pace(axis: TileAxis, period: int) -> tuple[Int, Int]:
     return kernel, (form.stride or extent.pace) * period // form.dilation
 
 
-def group_size(axis: TileAxis, stage: Stage) -> Int:
-    size: Int = windows_in_group(*_taps_and_pace(axis, stage.period), stage)
-    return size
-
-
-def each_group(step: Pass, size: Int, unroll: int = 1) -> Iterator[Group]:
+def each_group(step: Pass[Pivoted], size: Int, unroll: int = 1) -> Iterator[Group]:
     """Loops over the groups of a tile, along the stage's dimension."""
     code, period, axis = step.tile.code, step.stage.period, step.tile.axes[step.stage.dims[0]]
     start, length = axis.outputs

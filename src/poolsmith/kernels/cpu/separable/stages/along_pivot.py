@@ -5,15 +5,25 @@ from the middle as its cell is from the pivot.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import TypeAlias
+from typing import Any, Self, TypeAlias
 
+from poolsmith.core.windows import ceil_div
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.vector import Int, clamp, every, select, smaller
+from poolsmith.kernels.cpu.separable.dimensions import Dim
+from poolsmith.kernels.cpu.separable.passes import Pass
 from poolsmith.kernels.cpu.separable.rows import regular_columns, single_column
-from poolsmith.kernels.cpu.separable.stages.across import Pass
-from poolsmith.kernels.cpu.separable.stages.groups import Drift, Group, each_group, group_size
-from poolsmith.kernels.cpu.separable.tiling import SLACK
+from poolsmith.kernels.cpu.separable.sizes import Form
+from poolsmith.kernels.cpu.separable.stage import (
+    SLACK,
+    Room,
+    TileDraft,
+    Traits,
+    spaced,
+)
+from poolsmith.kernels.cpu.separable.stages.pivots import Drift, Group, Pivoted, each_group
 
 _BLOCK = 64  # vectors that are added in a row before a float32 sum moves on to a wider total
 _GAP = 128  # accumulators between the two, which hold the empty suffix and prefix
@@ -22,17 +32,42 @@ _Use: TypeAlias = Callable[[Int, State], None]
 """Takes the position of a vector's first cell, and its running results."""
 
 
-def scan(step: Pass) -> None:
-    size = group_size(step.tile.row, step.stage)
-    for at in step.rows():
-        for group in each_group(step, size):
-            _Scan(step, group, at).emit()
+@dataclass(frozen=True)
+class AlongPivot(Pivoted):
+    @classmethod
+    def suiting(cls, row: int, dim: Dim, form: Form, traits: Traits) -> Self | None:
+        tuning = traits.tuning
+        if dim.overlap < tuning.heavy_overlap or dim.count <= 3 or dim.cells < tuning.shortest_scan:
+            return None
+        return cls((row,), traits.pixels if form.dilation == 1 else 1, dim.period)
+
+    def windows_in_group(self, kernel: Any, pace: Any) -> Any:
+        most = (kernel - 2) // pace + 1
+        return select(most < self.pixels, most, most // self.pixels * self.pixels)
+
+    def fitted(self, room: Room, forms: Sequence[Form]) -> Self:
+        return self
+
+    def least_outputs(self, number: int, draft: TileDraft, least: int) -> int:
+        block = self.planned_group(draft) * self.period
+        return block * ceil_div(max(least, draft.tuning.shortest_row), block)
+
+    def kept(self, draft: TileDraft) -> int:
+        row, dilation = draft.extents[-1], draft.forms[-1].dilation
+        cells = min(row.stop - row.start, row.size) // dilation + 1 + self.pixels
+        return 2 * spaced(cells * draft.pixel)
+
+    def emit(self, step: "Pass[AlongPivot]") -> None:
+        size = self.group_size(step.tile.row)
+        for at in step.rows():
+            for group in each_group(step, size):
+                _Scan(step, group, at).emit()
 
 
 class _Scan:
     """One group of windows in one row."""
 
-    def __init__(self, step: Pass, group: Group, at: Sequence[Int]) -> None:
+    def __init__(self, step: Pass[AlongPivot], group: Group, at: Sequence[Int]) -> None:
         tile, self._group, self._pixels = step.tile, group, step.stage.pixels
         self._tile, self._code, self._reducer = tile, tile.code, tile.reducer
         self._form, self._drift = tile.row.form, Drift(tile.reducer, tile.row.form.kernel)

@@ -1,34 +1,130 @@
-"""Short windows that slide from row to row, so that memory is read and written in order.
+"""Short windows that overlap down the rows, taken so that memory is read and written in order.
 
 Each step reads the rows that no earlier window held, merges them with those kept from the steps
 before, and writes whole output rows. What is kept stays in registers if it is known to fit. If not,
-short rows slide a column at a time, and long ones keep a ring in scratch memory. All three merge in
-the same order. A pooled row is reduced as it is read, by shifted loads.
+short rows are taken a column at a time, and long ones keep a ring in scratch memory. All three
+merge in the same order. A pooled row is reduced as it is read, by shifted loads.
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
-from poolsmith.core.windows import ceil_div
+from poolsmith.core.windows import Sliding, ceil_div
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.vector import I32, Int, clamp, every, select, smaller
-from poolsmith.kernels.cpu.separable.recipe import SHORT_ROW
+from poolsmith.kernels.cpu.separable.dimensions import Dim
+from poolsmith.kernels.cpu.separable.passes import Pass
 from poolsmith.kernels.cpu.separable.rows import Columns, Input, RowWriter, columns_at
-from poolsmith.kernels.cpu.separable.stages.across import Pass
-from poolsmith.kernels.cpu.separable.stages.band import Band, each_band
-
-_SPARE_REGISTERS = 4
-_LONGEST_BORDER = 8  # steps that are written out
+from poolsmith.kernels.cpu.separable.sizes import Form
+from poolsmith.kernels.cpu.separable.stage import (
+    LEAST_SHARE,
+    Room,
+    TileDraft,
+    Traits,
+    power_of_two,
+    widest_cover,
+)
+from poolsmith.kernels.cpu.separable.stages.band import Band, Banded, each_band
+from poolsmith.kernels.cpu.tuning import PAGE, Tuning
 
 _Edge: TypeAlias = Literal["first", "last"]
 _Keeping: TypeAlias = Literal["rows", "column", "ring"]
 """Where shared rows wait: in registers, whole or one column at a time, or in scratch memory."""
 
 
-def slide(step: Pass) -> None:
-    *across, number = step.outer
-    each_band(step, across, {number: None}, lambda band: _Slide(step, band).emit())
+@dataclass(frozen=True)
+class DownRing(Banded):
+    after: int = 0
+    """The padding behind the row's last cell."""
+
+    @classmethod
+    def suiting(
+        cls, outer: Sequence[int], dims: Sequence[Dim], forms: Sequence[Form], traits: Traits
+    ) -> Self | None:
+        """One that moves down the innermost pooled dimension but the row."""
+        if not outer or not traits.dense_output:
+            return None
+        (*others, number), tuning = outer, traits.tuning
+        form, row = forms[number], dims[-1]
+        if not _is_short(dims[number], form, tuning) or form.stride >= form.kernel:
+            return None
+        if not forms[-1].pooled:
+            stage = cls((number,), traits.lanes * (1 if traits.has_keys else 2))
+            # Rows a whole number of pages apart share a set of the cache, which holds only a few.
+            crowded = bool(others) and dims[others[-1]].strides[0] % PAGE == 0
+            return stage.taking(others, 2 if crowded else tuning.tallest_band, forms, traits)
+        windows = row.windows
+        if not (isinstance(windows, Sliding) and _loads_shifted(row, windows, forms[-1], traits)):
+            return None
+        reduced = number, len(dims) - 1
+        return cls(reduced, traits.lanes, before=windows.before, after=windows.after)
+
+    def reads_flat(self, dims: Sequence[Dim], traits: Traits) -> bool:
+        """Whether a stage before it may take a plane's rows as one."""
+        rows, row = dims[-2:]
+        adjoin = self.dims == (len(dims) - 2, len(dims) - 1) and (
+            rows.strides[0] == row.size * row.strides[0]
+        )
+        short = row.size * traits.pixel <= traits.tuning.short_row * traits.lanes  # so never cut
+        return short and adjoin and not (traits.costly_loads or traits.scaled)
+
+    def fitted(self, room: Room, forms: Sequence[Form]) -> Self:
+        lanes, most = room.traits.lanes, min(self.pixels, room.lanes)
+        if forms[-1].pooled:
+            return self
+        return self.with_pixels(
+            widest_cover(room.tile, lanes, most) if most > lanes else power_of_two(most)
+        )
+
+    def least_outputs(self, number: int, draft: TileDraft, least: int) -> int:
+        moving = self._moving(draft.forms)
+        if number in moving[-2:-1]:
+            return self.whole_bands(least)
+        if number == moving[-1] and len(draft.stages) == 1:
+            rows = draft.tuning.tile_cells // draft.outputs[-1]
+            return max(16 * draft.overlap(number), rows, 1)
+        if number == len(draft.forms) - 1:
+            least = max(least, LEAST_SHARE * self.pixels)
+        return draft.worthwhile(number, least)
+
+    def ring_rows(self, forms: Sequence[Form]) -> int:
+        form = forms[self._moving(forms)[-1]]
+        return (form.kernel - form.stride) * self.band
+
+    def kept(self, draft: TileDraft) -> int:
+        return self.ring_rows(draft.forms) * (draft.outputs[-1] * draft.pixel + self.pixels)
+
+    def emit(self, step: "Pass[DownRing]") -> None:
+        *across, number = step.outer
+        each_band(step, across, {number: None}, lambda band: _Descent(step, band).emit())
+
+    def _moving(self, forms: Sequence[Form]) -> tuple[int, ...]:
+        """Its dimensions, up to the one down which it moves."""
+        return self.dims[:-1] if forms[-1].pooled else self.dims
+
+
+def _loads_shifted(row: Dim, windows: Sliding, form: Form, traits: Traits) -> bool:
+    """Whether the row can be reduced as it is read, with a load for each tap."""
+    if not _is_short(row, form, traits.tuning) or (traits.has_keys and traits.pixel > 1):
+        return False
+    if form.stride > 1 or form.kernel > traits.tuning.widest_ring:
+        return False
+    # Only the first and the last vector may meet padding, and each only at its own end.
+    pads = windows.before, windows.after
+    fits = min(pads) >= 0 and sum(pads) < form.kernel and sum(pads) * traits.pixel <= traits.lanes
+    return fits and (windows.count - max(pads)) * traits.pixel >= traits.lanes
+
+
+def _is_short(dim: Dim, form: Form, tuning: Tuning) -> bool:
+    """Whether the windows are short and undilated, and each holds cells and counts them all."""
+    windows = dim.windows
+    if not (isinstance(windows, Sliding) and 0 < form.kernel <= tuning.longest_ring):
+        return False
+    low, high = windows.counted
+    holds_cells = 0 <= windows.before < form.kernel and windows.after < form.kernel
+    return holds_cells and form.dilation == 1 and low <= 0 and high >= windows.size
 
 
 class _Vector(NamedTuple):
@@ -44,10 +140,10 @@ class _Vector(NamedTuple):
 _Cover: TypeAlias = Callable[[Callable[[_Vector], None]], None]
 
 
-class _Slide:
+class _Descent:
     """One band of rows, from one end of the tile to the other."""
 
-    def __init__(self, step: Pass, band: Band) -> None:
+    def __init__(self, step: Pass[DownRing], band: Band) -> None:
         tile = step.tile
         self._step, self._band, self._code, self._reducer = step, band, tile.code, tile.reducer
         self._number, self._lanes = step.outer[-1], step.stage.pixels
@@ -66,7 +162,7 @@ class _Slide:
             self._emit("rows")
             return
         length = tile.row.extent.size * tile.pixel
-        short = tile.row.form.pooled and length <= SHORT_ROW * self._lanes
+        short = tile.row.form.pooled and length <= tile.tuning.short_row * self._lanes
         self._code.branch(short, partial(self._emit, "column"), partial(self._emit, "ring"))
 
     def _emit(self, keeping: _Keeping) -> None:
@@ -95,9 +191,11 @@ class _Slide:
 
             code.fold(-self._open, length, state, either)
             return
-        state = code.fold(-self._open, begin, state, guarded, unroll=_LONGEST_BORDER)
+        state = code.fold(
+            -self._open, begin, state, guarded, unroll=self._step.tile.tuning.few_windows
+        )
         state = code.fold(begin, end, state, plain)
-        code.fold(end, length, state, guarded, unroll=_LONGEST_BORDER)
+        code.fold(end, length, state, guarded, unroll=self._step.tile.tuning.few_windows)
 
     def _fits_registers(self) -> bool:
         machine, length = self._code.machine, self._length
@@ -105,7 +203,10 @@ class _Slide:
             return False
         bits = sum(kind.bits for kind in self._reducer.kinds) * self._lanes
         vectors = ceil_div(length, self._lanes) * ceil_div(bits, machine.vector_bits)
-        return vectors * self._open * len(self._rows) <= machine.registers - _SPARE_REGISTERS
+        return (
+            vectors * self._open * len(self._rows)
+            <= machine.registers - self._step.tile.tuning.spare_registers
+        )
 
     def _first_state(self) -> State:
         """For each vector its unfinished windows, or else the places of the ring's rows."""
@@ -160,13 +261,13 @@ class _Slide:
     def _each_vector(self, visit: Callable[[_Vector], None]) -> None:
         code, tile, lanes = self._code, self._step.tile, self._lanes
         start, length, stop = self._start, self._length, self._start + self._length
-        leads = "first" in self._edges and start <= 0
+        opens = "first" in self._edges and start <= 0
         ends = "last" in self._edges and stop >= tile.row.extent.count * tile.pixel
         latest = stop - lanes - select(ends, self._step.stage.after * tile.pixel, 0)
         exact = not self._edges and isinstance(length, int) and length % lanes == 0
         unroll = code.machine.registers if self._keeping == "rows" else 1
-        code.branch(leads, lambda: visit(_Vector(0, 0, "first")))
-        middle = select(leads, lanes, 0), select(ends, length - lanes, length)
+        code.branch(opens, lambda: visit(_Vector(0, 0, "first")))
+        middle = select(opens, lanes, 0), select(ends, length - lanes, length)
         for offset in code.loop(*middle, lanes, unroll):
             visit(_Vector(offset, start + offset if exact else smaller(start + offset, latest)))
         last = (length - 1) // lanes * lanes
@@ -213,7 +314,7 @@ class _Slide:
         def load(shift: int) -> State:
             if shift not in loaded:
                 position = vector.position + shift * tile.pixel
-                loaded[shift] = self._band.read(moved, position, self._lanes, leads=not loaded)
+                loaded[shift] = self._band.read(moved, position, self._lanes, prefetches=not loaded)
             return loaded[shift]
 
         if not form.pooled:

@@ -1,23 +1,72 @@
-"""Regular windows along the row that are too long for a sweep: each tap is a shifted load."""
+"""Regular windows along the row that are too long for registers: each tap is a shifted load."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import cache
+from typing import Self
 
+from poolsmith.core.windows import Sliding
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.vector import Int, join
-from poolsmith.kernels.cpu.separable.recipe import RADIX
+from poolsmith.kernels.cpu.separable.dimensions import Dim
+from poolsmith.kernels.cpu.separable.passes import Pass
 from poolsmith.kernels.cpu.separable.rows import Partials, RowReader, Tile, regular_columns
-from poolsmith.kernels.cpu.separable.stages.across import Pass
+from poolsmith.kernels.cpu.separable.sizes import Form
+from poolsmith.kernels.cpu.separable.stage import Stage, Traits
 
-_MOST_LOADS = 48  # written out for one row
+RADIX = 4
+"""Each level merges this many partial results of the level below."""
 
 
-def shift(step: Pass) -> None:
+@dataclass(frozen=True)
+class AlongLevels(Stage):
+    levels: int = 0
+
+    @classmethod
+    def suiting(
+        cls, row: int, dim: Dim, form: Form, traits: Traits, has_rival: bool
+    ) -> Self | None:
+        """`has_rival` says that the windows could be taken from a pivot."""
+        kernel, stride, tuning = form.kernel, form.stride, traits.tuning
+        # A dilated scan takes a cell at a time, which levels beat at any length.
+        wins = form.dilation > 1 or (stride > 1 and kernel < tuning.longest_strided_levels)
+        if (has_rival and not wins) or not 0 < stride <= tuning.longest_levels_stride:
+            return None
+        if dim.count <= 3 and kernel >= tuning.shortest_fold:
+            return None
+        levels = 0
+        if kernel > 9 and kernel > 2 * stride:
+            while kernel // RADIX**levels > tuning.most_top_taps:
+                levels += 1
+        fits = kernel // RADIX**levels * stride <= tuning.most_taps
+        return cls((row,), traits.pixels, levels) if fits else None
+
+    def needs_scratch_source(self, row: Dim) -> bool:
+        windows = row.windows
+        padded = isinstance(windows, Sliding) and (windows.before > 0 or windows.after > 0)
+        return padded or self.levels > 0
+
+    @property
+    def source_copies(self) -> int:
+        return self.levels
+
+    @property
+    def margin(self) -> int:
+        return 0
+
+    def prepare_columns(self, tile: Tile) -> None:
+        tile.blank_margins()
+
+    def emit(self, step: "Pass[AlongLevels]") -> None:
+        _reduce_rows(step)
+
+
+def _reduce_rows(step: Pass[AlongLevels]) -> None:
     tile, (start, length) = step.tile, step.runs[-1]
     levels = _build_levels(step) if step.stage.levels else []
     taps = _taps(tile.row.form.kernel, step.stage.levels, overlap=tile.reducer.reduction.idempotent)
 
-    pixels, unroll = step.stage.pixels, _MOST_LOADS // (len(taps) * tile.row.form.stride)
+    pixels, unroll = step.stage.pixels, tile.tuning.most_loads // (len(taps) * tile.row.form.stride)
     for at in step.rows():
         readers, write = [rows.reader(at) for rows in (step.source, *levels)], step.sink.writer(at)
         for output in tile.code.cover(start, length, pixels, unroll):
@@ -38,7 +87,7 @@ def _taps(kernel: int, levels: int, overlap: bool) -> list[tuple[int, int]]:
     return taps
 
 
-def _build_levels(step: Pass) -> list[Partials]:
+def _build_levels(step: Pass[AlongLevels]) -> list[Partials]:
     """Build each level from the one below, over the tile's rows as if they were one."""
     tile, below = step.tile, step.source
     assert isinstance(below, Partials)

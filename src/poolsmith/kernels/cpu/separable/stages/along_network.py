@@ -4,26 +4,84 @@ Each step loads the next input vectors of a band of rows, passes them through th
 and writes a vector to each output row.
 """
 
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple, Self
 
+from poolsmith.core.windows import Sliding, ceil_div
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.ragged import first_lanes
 from poolsmith.kernels.codegen.vector import Int, clamp, every, join, smaller
-from poolsmith.kernels.cpu.separable.rows import Partials, regular_columns
-from poolsmith.kernels.cpu.separable.stages.across import Pass
-from poolsmith.kernels.cpu.separable.stages.band import Band, each_band
+from poolsmith.kernels.cpu.separable.dimensions import Dim
+from poolsmith.kernels.cpu.separable.passes import Pass
+from poolsmith.kernels.cpu.separable.rows import Partials, Tile, regular_columns
+from poolsmith.kernels.cpu.separable.sizes import Form
+from poolsmith.kernels.cpu.separable.stage import Room, TileDraft, Traits
+from poolsmith.kernels.cpu.separable.stages.band import Band, Banded, each_band
 from poolsmith.kernels.cpu.separable.stages.network import Network, Term, network
 
-_MOST_LOADS = 48  # written out for one row
-_LONGEST_TAIL = 9
 
+@dataclass(frozen=True)
+class AlongNetwork(Banded):
+    reloads: int = 0
+    """The taps that its first level loads one by one."""
 
-def sweep(step: Pass) -> None:
-    form, stage = step.tile.row.form, step.stage
-    plan = network(form, stage.before, step.tile.reducer.reduction.idempotent, stage.reloads)
-    steps = _count_steps(step, plan)
-    each_band(step, step.outer, {}, lambda band: _Sweep(step, band, plan).emit(steps))
+    interleaves_planes: ClassVar[bool] = True
+
+    @classmethod
+    def suiting(
+        cls, outer: Sequence[int], dims: Sequence[Dim], forms: Sequence[Form], traits: Traits
+    ) -> Self | None:
+        form, windows, tuning = forms[-1], dims[-1].windows, traits.tuning
+        if not (form.kernel and traits.dense_output and isinstance(windows, Sliding)):
+            return None
+        if form.stride > tuning.longest_network_stride or windows.span > 16 * traits.lanes:
+            return None
+        if not 0 <= windows.before < windows.span:
+            return None
+        pixels = traits.lanes if traits.pixel == 3 else traits.pixels
+        # Only a long window has enough merges to gain, and only a lone row is cheap to load again.
+        alone = all(forms[n].kernel >= tuning.heavy_overlap * forms[n].stride for n in outer[-1:])
+        plain = form.stride == form.dilation == traits.pixel == 1 and not traits.has_keys
+        reloads = traits.dear_shifts and alone and plain and form.kernel >= pixels
+        loaded = pixels // 2 if reloads else 0
+        levels = network(form, windows.before, traits.idempotent, loaded)
+        if levels.reach(pixels)[0][1] + 1 < form.stride:  # its first step would load padding
+            return None
+        vectors = ceil_div(pixels * traits.pixel, traits.lanes) * traits.fields
+        carried = max(len(levels.carried(pixels)), 1) * vectors
+        has_rival = form.stride == form.dilation == 1 and form.kernel >= tuning.shortest_scan
+        if carried > traits.registers - has_rival * (tuning.network_spare_registers - 1):
+            return None
+        tallest = (traits.registers - tuning.network_spare_registers) // (carried + vectors)
+        stage = cls((len(dims) - 1,), pixels, before=windows.before, reloads=loaded)
+        return stage.taking(outer, tallest, forms, traits)
+
+    def fitted(self, room: Room, forms: Sequence[Form]) -> Self:
+        return replace(self, narrow=True) if room.shortest < self.pixels else self
+
+    def least_outputs(self, number: int, draft: TileDraft, least: int) -> int:
+        if number in self.dims[-2:-1]:
+            return self.whole_bands(least)
+        if number == self.dims[-1]:
+            # It reaches back beyond its tile, which must not take it across the start of the row.
+            row = draft.extents[-1]
+            least = max(16 * draft.overlap(number), 2 * (row.stop - row.start))
+        return draft.worthwhile(number, least)
+
+    @property
+    def margin(self) -> int | None:
+        return -self.before % self.pixels if self.reloads else None
+
+    def prepare_columns(self, tile: Tile) -> None:
+        tile.blank_margins()
+
+    def emit(self, step: "Pass[AlongNetwork]") -> None:
+        idempotent = step.tile.reducer.reduction.idempotent
+        plan = network(step.tile.row.form, self.before, idempotent, self.reloads)
+        steps = _count_steps(step, plan)
+        each_band(step, step.outer, {}, lambda band: _Sweep(step, band, plan).emit(steps))
 
 
 class _Steps(NamedTuple):
@@ -34,11 +92,11 @@ class _Steps(NamedTuple):
     total: Int
 
 
-def _has_margins(step: Pass) -> bool:
-    return step.stage.reads_margins and isinstance(step.source, Partials)
+def _has_margins(step: Pass[AlongNetwork]) -> bool:
+    return step.stage.margin is not None and isinstance(step.source, Partials)
 
 
-def _count_steps(step: Pass, plan: Network) -> _Steps:
+def _count_steps(step: Pass[AlongNetwork], plan: Network) -> _Steps:
     row, pixels = step.tile.row, step.stage.pixels
     (first, length), stride = row.outputs, row.form.stride
     total = (length + (pixels - 1)) // pixels
@@ -65,7 +123,7 @@ class _Moment(NamedTuple):
 class _Sweep:
     """One band of rows, from one end of the tile to the other."""
 
-    def __init__(self, step: Pass, band: Band, plan: Network) -> None:
+    def __init__(self, step: Pass[AlongNetwork], band: Band, plan: Network) -> None:
         tile = step.tile
         self._step, self._band, self._code, self._reducer = step, band, tile.code, tile.reducer
         self._axis, self._pixels = tile.row, step.stage.pixels
@@ -78,9 +136,11 @@ class _Sweep:
         self._writers = [step.sink.writer(row, whole) for row in self._rows]
 
     def emit(self, steps: _Steps) -> None:
-        code, form = self._code, self._axis.form
+        code, form, tuning = self._code, self._axis.form, self._step.tile.tuning
         guarded, plain = partial(self._step_on, True), partial(self._step_on, False)
-        unroll = _MOST_LOADS // (self._band.loads * form.stride * max(self._step.stage.reloads, 1))
+        unroll = tuning.most_loads // (
+            self._band.loads * form.stride * max(self._step.stage.reloads, 1)
+        )
         if (
             form.unpadded
             and form.kernel == form.stride
@@ -94,7 +154,7 @@ class _Sweep:
         state = self._handed_over(_Moment(0, True, {}), 0)
         state = code.fold(0, steps.early, state, guarded)
         state = code.fold(steps.early, steps.whole, state, plain, unroll=unroll)
-        code.fold(steps.whole, steps.total, state, guarded, unroll=_LONGEST_TAIL)
+        code.fold(steps.whole, steps.total, state, guarded, unroll=tuning.few_windows + 1)
 
     def _step_on(self, guarded: bool, index: Int, state: State) -> State:
         fields = len(state) // max(len(self._carried), 1)
@@ -134,8 +194,8 @@ class _Sweep:
         pixels, width = self._pixels, self._lanes // self._pixels
         if self._reloads and term.level == 0 and (_has_margins(self._step) or not moment.guarded):
             cell = self._first + (moment.number + number) * pixels + term.offset
-            leads = term == self._network.levels[1][0]
-            return self._band.read({}, cell, self._lanes, leads=leads)
+            prefetches = term == self._network.levels[1][0]
+            return self._band.read({}, cell, self._lanes, prefetches=prefetches)
         places = [(number * pixels + lane) * term.step + term.offset for lane in range(pixels)]
         first, last = places[0] // pixels, places[-1] // pixels
         vectors = [self._vector(moment, term.level, n) for n in range(first, last + 1)]

@@ -1,6 +1,8 @@
 """Short irregular windows along the row, through a table that all of a tile's rows share."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Self
 
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.machine import Machine
@@ -17,23 +19,48 @@ from poolsmith.kernels.codegen.vector import (
     select,
     smaller,
 )
-from poolsmith.kernels.cpu.separable.recipe import LOOKUP_SPARE
+from poolsmith.kernels.cpu.separable.dimensions import Dim
+from poolsmith.kernels.cpu.separable.passes import Pass
 from poolsmith.kernels.cpu.separable.rows import Columns, RowReader, Tile, place_of
-from poolsmith.kernels.cpu.separable.stages.across import Pass
+from poolsmith.kernels.cpu.separable.sizes import Form
+from poolsmith.kernels.cpu.separable.stage import Room, Stage, Traits
 
 # The table's columns: a window's first cell (within the tile), its cells, its divisor, and the
 # key of that first cell.
-_FIRST, _CELLS, _DIVISOR, _BEGIN = range(4)
+_FIRST, _CELLS, _DIVISOR, _BEGIN = _COLUMNS = range(4)
 # For each count of 32-bit lanes: the feature and the instruction that reorder them at will.
 _PERMUTES = {8: ("avx2", "avx2.permps"), 16: ("avx512bw", "avx512.permvar.sf.512")}
-_UNROLL = 4
+_SPARE = 16  # entries after each column, for the lanes beyond a narrow row
+
+
+@dataclass(frozen=True)
+class AlongTable(Stage):
+    @classmethod
+    def over(cls, row: int, traits: Traits) -> Self:
+        return cls((row,), min(traits.pixels, 16 if traits.pixel == 1 else 8))
+
+    def needs_scratch_source(self, row: Dim) -> bool:
+        return True
+
+    def fitted(self, room: Room, forms: Sequence[Form]) -> Self:
+        return self.masked_or_narrowed(room)
+
+    def table_bytes(self, outputs: int) -> int:
+        return I32.size * len(_COLUMNS) * (outputs + _SPARE)
+
+    def prepare_columns(self, tile: Tile) -> None:
+        tile.blank_margins()
+        _fill_table(tile)
+
+    def emit(self, step: "Pass[AlongTable]") -> None:
+        _reduce_rows(step)
 
 
 def _entry(tile: Tile, column: int, offset: Int) -> Int:
-    return tile.table + ((tile.sizes.tiling.tiles[-1] + LOOKUP_SPARE) * column + offset) * 4
+    return tile.table + ((tile.sizes.tiling.tiles[-1] + _SPARE) * column + offset) * 4
 
 
-def fill_table(tile: Tile) -> None:
+def _fill_table(tile: Tile) -> None:
     code, row = tile.code, tile.row
     # The spare lanes of a narrow row repeat its last window.
     for offset in code.loop(0, larger(row.outputs.length, tile.recipe.stages[-1].pixels)):
@@ -46,7 +73,7 @@ def fill_table(tile: Tile) -> None:
             code.store(_entry(tile, column, offset), code.value(word, I32))
 
 
-def lookup(step: Pass) -> None:
+def _reduce_rows(step: Pass[AlongTable]) -> None:
     tile, (start, length), pixels = step.tile, step.runs[-1], step.stage.pixels
     for offset, count in step.cover(0, length, pixels):
         windows = _Windows(tile, offset, pixels)
@@ -86,7 +113,9 @@ class _Windows:
             return reducer.where(self._cells > number, partial)
 
         lanes = self._cells.lanes
-        return reducer.over(0, tile.sizes.row_taps, lanes, term, form.dilation == 1, _UNROLL)
+        return reducer.over(
+            0, tile.sizes.row_taps, lanes, term, form.dilation == 1, tile.tuning.chains
+        )
 
     def _column(self, column: int) -> Value:
         tile = self._tile
@@ -142,6 +171,8 @@ class _Windows:
                 pairs = zip(permuted(read, tap + cell), nearer, strict=True)
                 return tuple(select(beyond, a, b) for a, b in pairs)
 
-            return tile.code.fold(pixels, span, permuted(read, tap), blend, pixels, _UNROLL)
+            return tile.code.fold(
+                pixels, span, permuted(read, tap), blend, pixels, tile.tuning.chains
+            )
 
         return fetch

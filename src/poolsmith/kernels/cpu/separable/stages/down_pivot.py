@@ -1,27 +1,57 @@
-"""Long windows across rows: suffixes climb from a group's pivot, and prefixes descend from it."""
+"""Long windows down the rows: suffixes climb from a group's pivot, and prefixes descend from it."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from functools import partial
+from typing import Any, Self
 
+from poolsmith.core.windows import ceil_div
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.vector import Int, every
+from poolsmith.kernels.cpu.separable.dimensions import Dim
+from poolsmith.kernels.cpu.separable.passes import Pass
 from poolsmith.kernels.cpu.separable.rows import Input
-from poolsmith.kernels.cpu.separable.stages.across import Pass
-from poolsmith.kernels.cpu.separable.stages.groups import Drift, Group, each_group, group_size
-from poolsmith.kernels.cpu.separable.strategy import PAGE
-from poolsmith.kernels.cpu.separable.tiling import SMALL_GROUP, WIDEST, WIDEST_COLUMN
+from poolsmith.kernels.cpu.separable.sizes import Form
+from poolsmith.kernels.cpu.separable.stage import (
+    Room,
+    TileDraft,
+    Traits,
+)
+from poolsmith.kernels.cpu.separable.stages.pivots import Drift, Group, Pivoted, each_group
+from poolsmith.kernels.cpu.tuning import PAGE
 
-_LONGEST_HELD_ROW = 256
-_FEW_ROWS = 4
-_LONGEST_PREFETCHED = 32
+
+@dataclass(frozen=True)
+class DownPivot(Pivoted):
+    @classmethod
+    def suiting(cls, number: int, dim: Dim, traits: Traits) -> Self | None:
+        suits = dim.overlap >= traits.tuning.heavy_overlap and dim.count > 3
+        return cls((number,), traits.lanes, dim.period) if suits else None
+
+    def windows_in_group(self, kernel: Any, pace: Any) -> Any:
+        return (kernel - 1) // pace + 1
+
+    def fitted(self, room: Room, forms: Sequence[Form]) -> Self:
+        return super().fitted(room, forms).with_chains(room)
+
+    def least_outputs(self, number: int, draft: TileDraft, least: int) -> int:
+        block = self.planned_group(draft) * self.period
+        return block * ceil_div(least, 2 * block)
+
+    def kept(self, draft: TileDraft) -> int:
+        most = max(draft.outputs[self.dims[0]], draft.tuning.held_suffixes)
+        return min(self.planned_group(draft), most) * self.pixels * draft.tuning.crowded_chains
+
+    def emit(self, step: "Pass[DownPivot]") -> None:
+        _each_column(step)
 
 
-def blocks(step: Pass) -> None:
+def _each_column(step: Pass[DownPivot]) -> None:
     tile, (number,) = step.tile, step.stage.dims
     start, length = (bound * tile.pixel for bound in step.runs[-1])
-    size = group_size(tile.axes[number], step.stage)
-    small = isinstance(size, int) and size * len(tile.reducer.kinds) <= SMALL_GROUP
-    held = small and isinstance(length, int) and length <= _LONGEST_HELD_ROW
+    size = step.stage.group_size(tile.axes[number])
+    small = isinstance(size, int) and size * len(tile.reducer.kinds) <= tile.tuning.held_suffixes
+    held = small and isinstance(length, int) and length <= tile.tuning.longest_held_row
     lanes = step.stage.pixels if held else step.widened(length, _column_vectors(step))
     for at in step.rows({number: None}):
         for group in each_group(step, size, unroll=3 if held else 1):
@@ -30,20 +60,26 @@ def blocks(step: Pass) -> None:
                 column.emit(size if small else group.count)
 
 
-def _column_vectors(step: Pass) -> int:
+def _column_vectors(step: Pass[DownPivot]) -> int:
     """Where rows evict each other, a visit to one should take as much as the registers hold."""
     axis = step.tile.axes[step.stage.dims[0]]
     pitch = axis.extent.strides[0]
     crowded = isinstance(step.source, Input) and isinstance(pitch, int) and pitch % (PAGE // 2) == 0
     doubled = Drift(step.tile.reducer, axis.form.kernel).matters
-    return WIDEST_COLUMN if crowded and not doubled else WIDEST
+    return step.tile.tuning.crowded_chains if crowded and not doubled else step.tile.tuning.chains
 
 
 class _Column:
     """One vector's worth of columns, down the windows of one group."""
 
     def __init__(
-        self, step: Pass, group: Group, at: Sequence[Int], position: Int, lanes: int, held: bool
+        self,
+        step: Pass[DownPivot],
+        group: Group,
+        at: Sequence[Int],
+        position: Int,
+        lanes: int,
+        held: bool,
     ) -> None:
         self._step, self._group, self._at = step, group, at
         self._position, self._lanes, self._held = position, lanes, held
@@ -72,7 +108,7 @@ class _Column:
             return prefix
 
         suffix = climb(last, group.kernel - last * group.pace, blank)
-        unroll = SMALL_GROUP if self._held else 1
+        unroll = self._tile.tuning.held_suffixes if self._held else 1
         suffix = code.fold(
             0, last, suffix, lambda n, so_far: climb(last - 1 - n, group.pace, so_far), 1, unroll
         )
@@ -90,22 +126,29 @@ class _Column:
             return partial
         return self._reducer.at_tap(partial, origin - earlier, self._form.key_shift)
 
-    def _with_rows(self, so_far: State, first: Int, rows: Int, origin: Int, leads: bool) -> State:
+    def _with_rows(
+        self, so_far: State, first: Int, rows: Int, origin: Int, prefetches: bool
+    ) -> State:
         group, reducer, drift = self._group, self._reducer, self._drift
 
         def read(row: Int) -> State:
-            source, near = self._step.source, 0 < self._form.kernel <= _LONGEST_PREFETCHED
-            if leads and near and isinstance(source, Input):  # the row that the next group adds
+            source, near = (
+                self._step.source,
+                0 < self._form.kernel <= self._tile.tuning.longest_prefetched,
+            )
+            if (
+                prefetches and near and isinstance(source, Input)
+            ):  # the row that the next group adds
                 source.prefetch(
                     self._moved(group.cell(row + group.kernel)), self._position, self._lanes
                 )
-            reader = source.reader(self._moved(group.cell(row)), leads and not near)
+            reader = source.reader(self._moved(group.cell(row)), prefetches and not near)
             return self._seen_from(reader(self._position, self._lanes), row, origin)
 
         def with_row(row: Int, so_far: State) -> State:
             return reducer.merge(so_far, drift.widened(read(row)))
 
-        if not (isinstance(rows, int) and rows <= _FEW_ROWS):
+        if not (isinstance(rows, int) and rows <= self._tile.tuning.few_rows):
             bounds = group.clipped(first), group.clipped(first + rows)
             short = self._form.kernel > 0 and not drift.matters
             merged = reducer.over(*bounds, self._lanes, read, short)
