@@ -47,7 +47,7 @@ __all__ = [
 
 # Pickles and tracebacks then hold the names that will last.
 Operator.__module__ = PoolingError.__module__ = Quant.__module__ = __name__
-_stored.answer_to_old_names("poolsmith.api")
+_stored.answer_to_old_names(__name__)
 
 if TYPE_CHECKING:  # a checker that saw `__getattr__` would accept any misspelt name
     from poolsmith import models as models

@@ -11,10 +11,10 @@ files of every version. Targets, chips, RKNPU files and reports are all still at
                        3  an average leaves "same" padding out by default
 """
 
-import importlib
 import sys
 from dataclasses import astuple
 from functools import partial
+from importlib import import_module
 from types import ModuleType
 from typing import Any
 
@@ -25,9 +25,10 @@ PROGRAM_VERSION = 3
 
 _Table = dict[str, Any]
 
-# The private names in old pickles that have moved since. Today's pickles hold only public names.
-_MOVED = {
-    "poolsmith.api.translation": {"Translation": "poolsmith.api.operator:Translation"},
+# Old pickles name things in these modules that `_moved` finds. Today's hold only public names.
+_OLD_MODULES = {
+    "poolsmith": ["api.translation"],
+    "poolsmith.torch": ["_accelerate", "_cuda_nn", "_export"],
 }
 
 
@@ -73,15 +74,24 @@ def program_fields(version: int, fields: _Table) -> _Table:
 
 
 def answer_to_old_names(package: str) -> None:
-    """Let pickle find the moved names of this package's modules. Call it once they are imported."""
-    for name, moved in _MOVED.items():
-        if name.rpartition(".")[0] == package:
-            module = sys.modules.setdefault(name, ModuleType(name))
-            vars(module)["__getattr__"] = partial(_find, moved)
+    """Let pickle find what has moved within a package. Call it once that is imported."""
+    for old in _OLD_MODULES[package]:
+        module = sys.modules.setdefault(f"{package}.{old}", ModuleType(f"{package}.{old}"))
+        vars(module)["__getattr__"] = partial(_moved, old)
 
 
-def _find(moved: dict[str, str], name: str) -> Any:
-    if name not in moved:
-        raise AttributeError(name)
-    module, _, new_name = moved[name].partition(":")
-    return getattr(importlib.import_module(module), new_name)
+def _moved(module: str, name: str) -> Any:
+    match module, name:
+        case "api.translation", "Translation":
+            return import_module("poolsmith.api.operator").Translation
+        case "_accelerate", "_new_accelerated":
+            return _accelerated
+        case "_cuda_nn", _ if name in (nn := import_module("poolsmith.torch.nn")).__all__:
+            return type(_accelerated(getattr(nn, name), gpu=True))
+        case "_export", "_forward":
+            return import_module("poolsmith.torch._export.exportable").call_for_export
+    raise AttributeError(name)
+
+
+def _accelerated(kind: type, gpu: bool = False) -> Any:
+    return import_module("poolsmith.torch").accelerate(object.__new__(kind), gpu)

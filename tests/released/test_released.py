@@ -4,6 +4,7 @@
 """
 
 import contextlib
+import copy
 import inspect
 import io
 import json
@@ -262,6 +263,32 @@ def test_new_pickles_hold_only_public_names():
     op, quant = ps.parse("max_pool(2)"), ps.Quant(0.5)
     translation = op.translate("onnx", X.shape, dtype="int8", input_quant=quant)
     assert names_in([op, translation, quant]) == {"poolsmith.Operator", "poolsmith.Quant"}
+
+
+class Named(torch.nn.MaxPool2d):
+    pass
+
+
+def test_new_pickles_of_modules_do_too():
+    model = torch.nn.Sequential(
+        ps.torch.accelerate(Named(2)),
+        ps.torch.accelerate(torch.nn.AvgPool2d(2), gpu=True),
+        ps.torch.exportable(ps.torch.accelerate(torch.nn.MaxPool2d(2))),
+    )
+    public = "accelerate", "exportable", "nn.AvgPool2d", "nn.MaxPool2d"
+    assert names_in(model) == {f"poolsmith.torch.{name}" for name in public}
+    x = torch.tensor(X, dtype=torch.float32)
+    for twin in (pickle.loads(pickle.dumps(model)), copy.deepcopy(model)):
+        assert (
+            list(map(type, twin)) == list(map(type, model)) == [type(copy.copy(m)) for m in model]
+        )
+        assert torch.equal(twin(x), model(x))
+
+
+@pytest.mark.parametrize("gpu", ["", "I01\n"])
+def test_an_old_pickle_of_an_accelerated_subclass_opens(gpu):
+    text = f"cpoolsmith.torch._accelerate\n_new_accelerated\n(c{__name__}\nNamed\n{gpu}tR."
+    assert type(pickle.loads(text.encode())) is type(ps.torch.accelerate(Named(2), gpu=bool(gpu)))
 
 
 def test_a_pickle_from_a_later_release_is_refused():

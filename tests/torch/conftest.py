@@ -1,6 +1,6 @@
 import pytest
 
-from poolsmith.torch import _bridge
+from poolsmith.torch._ops import launch
 
 # Importing PyTorch's samples alone takes seconds, so `make torch-thorough` names this file.
 collect_ignore = ["test_opinfo.py"]
@@ -10,12 +10,12 @@ collect_ignore = ["test_opinfo.py"]
 def launched(monkeypatch):
     """Grows by one for each kernel that runs. Values alone cannot tell ours from PyTorch's."""
     launches = []
-    run = _bridge.TensorLaunch.__call__
+    run = launch.TensorLaunch.__call__
 
     def counted(self, *inputs):
         outputs = run(self, *inputs)
         launches.append(len(outputs))
         return outputs
 
-    monkeypatch.setattr(_bridge.TensorLaunch, "__call__", counted)
+    monkeypatch.setattr(launch.TensorLaunch, "__call__", counted)
     return launches

@@ -8,7 +8,10 @@ import torch
 from torch.autograd import forward_ad, gradcheck, gradgradcheck
 from torch.testing import assert_close
 
+from poolsmith import PoolingError, kernels
+from poolsmith.core.cache import BoundedCache
 from poolsmith.torch import functional
+from poolsmith.torch._ops import families
 from tests.torch.cases import CASES, IDS, Recorded, arguments, first, slow
 
 F = torch.nn.functional
@@ -114,6 +117,19 @@ def test_a_maximum_saves_its_place_in_the_window(name, shape, window, saved):
         assert [(t.dtype, t.shape) for t in kept] == [(saved, y.shape)]
         results = y, getattr(F, name)(x, *window)
         assert_close(*(torch.autograd.grad(y, x, torch.ones_like(y).cumsum(-1)) for y in results))
+
+
+@every_case
+@pytest.mark.parametrize("stage", ["planning", "running"])
+def test_a_fault_in_poolsmith_is_raised_and_not_left_to_pytorch(name, keywords, stage, monkeypatch):
+    def fail(*_, **__):
+        raise PoolingError("a fault")
+
+    monkeypatch.setattr(families, "launches", BoundedCache(8))
+    monkeypatch.setattr(kernels, "prepare", fail if stage == "planning" else lambda *_, **__: fail)
+    x, rest = arguments(name, keywords)
+    with pytest.raises(PoolingError, match="a fault"):
+        getattr(functional, name)(x, **rest)
 
 
 def test_a_window_of_padding_alone_still_gives_pytorchs_value():

@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import torch
 from torch.nn import Module
 
-from poolsmith.torch import functional, nn
+from poolsmith.torch import _gpu, functional, nn
 from poolsmith.torch._interception import Intercepting
 from poolsmith.torch._private import context_decorator, has_saved_tensor_hooks
 
@@ -26,7 +26,8 @@ def accelerate(model: _Model, gpu: bool = False) -> _Model:
     A module with a `forward` of its own is left as it is. CUDA tensors go to PyTorch, unless `gpu`.
     """
     check_model(model)
-    for module in model.modules():
+    # A module that is being unpickled has no state yet.
+    for module in model.modules() if vars(model) else [model]:
         kind = _accelerated_class(type(module), gpu)
         if kind is not type(module) and "forward" not in vars(module):
             module.__class__ = kind
@@ -65,29 +66,33 @@ def _accelerated_class(kind: type[Module], gpu: bool) -> type[Module]:
     kind = cast(type[Module], vars(kind).get("_made_from", kind))
     for builtin, ours in _CLASSES.items():
         if issubclass(kind, builtin) and kind.forward in (builtin.forward, ours.forward):
-            wanted = _for_gpu(ours) if gpu else ours
-            if kind in (builtin, ours):
-                return wanted
-            return kind if kind.forward is wanted.forward else _subclass(kind, wanted, gpu)  # type: ignore[arg-type]
+            base = ours if kind is builtin else kind
+            forward = _gpu.FORWARDS[ours] if gpu else ours.forward
+            return base if base.forward is forward else _subclass(base, forward, gpu)  # type: ignore[arg-type]
     return kind
 
 
-def _for_gpu(ours: type[Module]) -> type[Module]:
-    from poolsmith.torch import _cuda_nn
-
-    return _cuda_nn.CLASSES[ours]
-
-
 @functools.cache
-def _subclass(kind: type[Module], ours: type[Module], gpu: bool) -> type[Module]:
-    """A user's subclass with our `forward`. It has no importable name, so it pickles by recipe."""
+def _subclass(kind: type[Module], forward: Callable[..., Any], gpu: bool) -> type[Module]:
+    """`kind` with another `forward`. It has no name to import, so a pickle calls `accelerate`."""
 
     def reduce(module: Any, protocol: int) -> tuple[Any, ...]:
-        return _new_accelerated, (kind, gpu), module.__getstate__()
+        return accelerate, (CallOnLoad(object.__new__, kind), gpu), module.__getstate__()
 
-    members = {"forward": ours.forward, "__reduce_ex__": reduce, "_made_from": kind}
-    return type(kind.__name__, (kind,), members)
+    def shallow_copy(module: Any) -> Any:  # `copy.copy` would not make that first call
+        twin = object.__new__(type(module))
+        twin.__setstate__(module.__getstate__())
+        return twin
+
+    members = {"forward": forward, "__reduce_ex__": reduce, "__copy__": shallow_copy}
+    return type(kind.__name__, (kind,), members | {"_made_from": kind})
 
 
-def _new_accelerated(kind: type[Module], gpu: bool = False) -> Module:
-    return object.__new__(_accelerated_class(kind, gpu))
+class CallOnLoad:
+    """In a pickle or a deep copy, this becomes `function(*args)`."""
+
+    def __init__(self, function: Callable[..., Any], *args: Any) -> None:
+        self._call = function, args
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._call

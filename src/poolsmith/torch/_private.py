@@ -34,7 +34,7 @@ def _plain_keys(device: str) -> int:
     return functools.reduce(int.__or__, (key.raw_repr() for key in keys))
 
 
-_CPU_KEYS, _CUDA_KEYS = map(_plain_keys, ("CPU", "CUDA"))
+_PLAIN_KEYS = _plain_keys("CPU") | _plain_keys("CUDA")
 
 
 def _keys(tensors: Sequence[Tensor]) -> int:
@@ -46,13 +46,13 @@ def _keys(tensors: Sequence[Tensor]) -> int:
 
 def is_redirected(tensors: Sequence[Tensor]) -> bool:
     """Whether a dispatch mode or a special kind of tensor stands before the device's kernel."""
-    return bool(_keys(tensors) & ~(_CPU_KEYS | _CUDA_KEYS))
+    return bool(_keys(tensors) & ~_PLAIN_KEYS)
 
 
 def is_observed(tensors: Sequence[Tensor]) -> bool:
-    """Whether the dispatcher would do more than autograd and the CPU kernel."""
+    """Whether the dispatcher would do more than autograd and the device's kernel."""
     return bool(
-        _keys(tensors) & ~_CPU_KEYS
+        _keys(tensors) & ~_PLAIN_KEYS
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._autograd._profiler_enabled()
     )

@@ -89,7 +89,7 @@ def test_workers_flush_denormals_as_the_caller_does():
     report = script_output("""
         import numpy as np, torch, poolsmith as ps
         from poolsmith import kernels
-        from poolsmith.torch._bridge import _launcher
+        from poolsmith.torch._ops.launch import _launcher
         x = np.full((1, 64, 256, 256), 1e-40, "float32")
         tensor = torch.from_numpy(x)
         torch.set_num_threads(2)

@@ -9,7 +9,8 @@ import torch
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from poolsmith.torch import _cuda, accelerate
+from poolsmith.torch import accelerate
+from poolsmith.torch._ops import families
 
 pytestmark = pytest.mark.usefixtures("nothing_prepared")
 
@@ -23,13 +24,23 @@ class Unpooled(nn.Module):
         return self.unpool(*self.pool(x), output_size=x.size())
 
 
+class Indexed(nn.Module):
+    def __init__(self, *args, **keywords):
+        super().__init__()
+        self.pool = nn.MaxPool2d(*args, **keywords)
+
+    def forward(self, x):
+        values, indices = self.pool(x)
+        return values * indices
+
+
 class Named(nn.MaxPool2d):
     pass
 
 
 @pytest.fixture(autouse=True)
 def afresh():
-    _cuda._calls.clear()
+    families.launches.clear()
     yield
     torch.use_deterministic_algorithms(False)
 
@@ -56,6 +67,7 @@ def derivatives(model, x):
         (nn.AdaptiveMaxPool2d(5), sample()),
         (nn.LPPool2d(2, 3, 2), sample()),
         (Unpooled(), sample()),
+        (Indexed(3, 1, 1, return_indices=True), sample()),
     ],
     ids=lambda value: type(value).__name__,
 )

@@ -14,7 +14,7 @@ from torch.nn import Module
 
 from poolsmith.core.errors import NoExactAnswerError
 from poolsmith.torch import functional
-from poolsmith.torch._accelerate import check_model
+from poolsmith.torch._accelerate import CallOnLoad, check_model
 from poolsmith.torch._interception import Intercepting, each
 from poolsmith.torch._private import is_exporting
 
@@ -31,13 +31,21 @@ def exportable(model: _Model) -> _Model:
     if any(isinstance(module, torch.jit.ScriptModule) for module in model.modules()):
         raise TypeError("model holds TorchScript, whose pools are hidden: pass the Python model")
     # Registers the translation, which the exporter looks up before it traces the model.
-    importlib.import_module("poolsmith.torch._onnx")
+    importlib.import_module("poolsmith.torch._export.onnx")
     twin = copy.copy(model)
-    twin.forward = functools.wraps(twin.forward)(functools.partial(_forward, twin.forward))
+    twin.forward = functools.wraps(twin.forward)(_ExportableForward(call_for_export, twin.forward))
     return twin
 
 
-def _forward(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+class _ExportableForward(functools.partial[Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """By public names alone: as the `forward` that `exportable` gives to a bare module."""
+        bare = Module()
+        (bare.forward,) = self.args
+        return getattr, (CallOnLoad(exportable, bare), "forward")
+
+
+def call_for_export(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if not (is_exporting() or torch.onnx.is_in_onnx_export()):
         return forward(*args, **kwargs)
     with Intercepting(_exported):
@@ -58,7 +66,7 @@ def _exported(name: str, /, *args: Any, **keywords: Any) -> Any:
 
 
 def _pool(name: str, x: Tensor, **keywords: Any) -> Any:
-    from poolsmith.torch._onnx import exported_pool  # slow to import, and needed only here
+    from poolsmith.torch._export.onnx import exported_pool  # slow to import, and needed only here
 
     if keywords.get("norm_type") in (math.inf, -math.inf):
         sign = math.copysign(1, keywords.pop("norm_type"))

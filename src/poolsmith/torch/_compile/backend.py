@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from poolsmith.torch import _captured as captured
 from poolsmith.torch import _interception, _private, functional
-from poolsmith.torch._rules import RULES
+from poolsmith.torch._compile import captured
+from poolsmith.torch._compile.rules import RULES
 
 _log = logging.getLogger("poolsmith.torch")
 

@@ -1,7 +1,7 @@
 """Operators in `torch.ops.poolsmith`, and a short cut for calls that nothing is watching.
 
 The trip through the dispatcher and its generated autograd function costs several times what a
-small pool does. An eager call on plain CPU tensors therefore goes straight to the same kernel
+small pool does. An eager call on plain tensors therefore goes straight to the same kernel
 and the same derivative.
 """
 
@@ -23,7 +23,8 @@ class Registered:
 
     def __init__(self, schema: str, kernel: Callable[..., Any], fake: Callable[..., Any]) -> None:
         self._name = _library.define(schema, tags=_TAGS)
-        _library.impl(self._name, kernel, "CPU")
+        for device in ("CPU", "CUDA"):
+            _library.impl(self._name, kernel, device)
         self._op = getattr(torch.ops.poolsmith, self._name).default
         torch.library.register_fake(self._op, fake, lib=_library)
         self.tensors = schema.partition("->")[0].count("Tensor ")

@@ -1,9 +1,9 @@
-"""Running a kernel on tensors: on their own memory, and on PyTorch's own threads."""
+"""Running a kernel on tensors: on their own memory, and on PyTorch's own threads or stream."""
 
 import ctypes
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -12,10 +12,12 @@ import torch
 from torch import Tensor
 
 from poolsmith import kernels
-from poolsmith.core.dtypes import DTYPE_NAMES, Array, DType, Shape, element_type
+from poolsmith.core.dtypes import DTYPE_NAMES, Array, element_type
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.operations import Gradient, Operation
 from poolsmith.core.pool import Spec
+from poolsmith.kernels.gpu.arrays import TorchArray
+from poolsmith.kernels.layout import Layout
 from poolsmith.torch._private import NATIVE_LIBRARY, suggest_memory_format
 
 _DTYPES: dict[torch.dtype, str] = {getattr(torch, name): name for name in DTYPE_NAMES}
@@ -45,12 +47,11 @@ def empty(x: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bo
 
 
 class TensorLaunch:
-    """An operation, prepared for tensors with the shapes, strides and types of `inputs`."""
+    """An operation, prepared for tensors with the device, shapes, strides and types of `inputs`."""
 
     def __init__(self, operation: Operation, inputs: Sequence[Tensor], channels_last: bool) -> None:
-        # An average's gradient never reads x, so x is not kept for it.
+        # A gradient here never reads x, so x is not kept for it: the first input stands in.
         unread = operation.inputs[:1] if isinstance(operation, Gradient) else ()
-        self._unread = [np.broadcast_to(np.zeros((), dtype), shape) for shape, dtype in unread]
         found = (*unread, *(spec_of(t.shape, t.dtype) for t in inputs))
         if found != operation.inputs:
             raise PoolingError(f"the inputs are {found}: they must be {operation.inputs}")
@@ -59,11 +60,11 @@ class TensorLaunch:
             for shape, dtype in operation.outputs
         ]
         self._outputs = [(y.shape, y.stride(), y.dtype) for y in outputs]
-        self._layouts = [
-            (*spec_of(t.shape, t.dtype), tuple(step * t.itemsize for step in t.stride()))
-            for t in (*inputs, *outputs)
-        ]
-        arrays = [*self._unread, *map(_view, (*inputs, *outputs), self._layouts)]
+        self._view = _cpu_view if inputs[0].is_cpu else _gpu_view
+        self._unread = len(unread)
+        self._layouts = [Layout(shape, (0,) * len(shape), dtype) for shape, dtype in unread]
+        self._layouts += map(_layout_of, (*inputs, *outputs))
+        arrays: list[Any] = [*self._arrays(inputs, outputs)]
         sources, targets = arrays[: -len(outputs)], arrays[-len(outputs) :]
         self._run = kernels.prepare(operation, sources, targets, fresh=True)
 
@@ -71,16 +72,37 @@ class TensorLaunch:
         new = inputs[0].new_empty_strided
         outputs = [new(shape, strides, dtype=dtype) for shape, strides, dtype in self._outputs]
         with kernels.threading_as(torch.get_num_threads(), _launcher):
-            self._run(*self._unread, *map(_view, (*inputs, *outputs), self._layouts))
+            self._run(*self._arrays(inputs, outputs))
         return outputs
 
+    def _arrays(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Iterator[object]:
+        return map(self._view, (*inputs[: self._unread], *inputs, *outputs), self._layouts)
 
-def _view(tensor: Tensor, layout: tuple[Shape, DType, Shape]) -> Array:
-    """An array that is valid only while the caller holds `tensor`."""
-    shape, dtype, strides = layout
+
+def signature(tensors: Sequence[Tensor]) -> list[tuple[Any, ...]]:
+    """All that a launch depends on, of its inputs."""
+    return [(t.shape, t.stride(), t.dtype, t.get_device()) for t in tensors]
+
+
+def _layout_of(tensor: Tensor) -> Layout:
+    shape, dtype = spec_of(tensor.shape, tensor.dtype)
+    return Layout(shape, tuple(step * dtype.itemsize for step in tensor.stride()), dtype)
+
+
+def _address(tensor: Tensor) -> int:
     if not (address := tensor.data_ptr()) and tensor.numel():
         raise RuntimeError("the tensor has elements, but its storage has been freed")
-    return np.ndarray(shape, dtype, _memory_at(address), 0, strides)
+    return address
+
+
+def _cpu_view(tensor: Tensor, layout: Layout) -> Array:
+    """An array that is valid only while the caller holds `tensor`."""
+    shape, strides, dtype = layout
+    return np.ndarray(shape, dtype, _memory_at(_address(tensor)), 0, strides)
+
+
+def _gpu_view(tensor: Tensor, layout: Layout) -> TorchArray:
+    return TorchArray(tensor, layout, _address(tensor), tensor.get_device())
 
 
 def _find_launcher() -> int | None:

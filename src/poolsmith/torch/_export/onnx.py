@@ -21,10 +21,10 @@ from poolsmith.core.operations import Operation
 from poolsmith.dialects.definition import Call, Definition
 from poolsmith.dialects.registry import define
 from poolsmith.dialects.text import from_text, to_text
-from poolsmith.torch._bridge import spec_of
+from poolsmith.torch._export.traced import TracedWriter, is_constant, is_length, known_lengths
 from poolsmith.torch._interception import each
+from poolsmith.torch._ops.launch import spec_of
 from poolsmith.torch._private import example_length, is_exporting, translate_to_onnx
-from poolsmith.torch._traced import TracedWriter, is_constant, is_length, known_lengths
 
 _Value = TypeVar("_Value")
 

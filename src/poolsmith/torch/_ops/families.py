@@ -17,8 +17,8 @@ from poolsmith.core.operations import Operation
 from poolsmith.core.pool import Numbering, Pool, Spec
 from poolsmith.dialects.definition import Call
 from poolsmith.dialects.registry import operators
-from poolsmith.torch._bridge import TensorLaunch, empty, is_channels_last, spec_of
-from poolsmith.torch._registration import Registered
+from poolsmith.torch._ops.launch import TensorLaunch, empty, is_channels_last, signature, spec_of
+from poolsmith.torch._ops.registration import Registered
 
 _DEFINITIONS = operators("torch")  # loaded with the package, so that no inference waits for it
 
@@ -48,11 +48,9 @@ class Family(Registered):
         return replace(operation, empty=None) if isinstance(operation, Pool) else operation
 
     def _kernel(self, *args: Any) -> Any:
-        try:
-            return returned(self._run(args[: self.tensors], args[self.tensors :]))
-        except PoolingError:
-            pass
-        # PyTorch raises its own error, or has an answer where the dialect defines none.
+        tensors = args[: self.tensors]
+        if launch := self._launch(tensors, args[self.tensors :]):
+            return returned(self._run(launch, args))
         answers = self._builtin(args)
         pairs = zip(self._allocate(args, answers), answers, strict=True)
         return returned([output.copy_(answer) for output, answer in pairs])
@@ -60,14 +58,35 @@ class Family(Registered):
     def _fake(self, *args: Any) -> Any:
         return returned(self._allocate(args, self._builtin(args)))
 
-    def _run(self, tensors: Sequence[Tensor], attributes: Sequence[Any]) -> list[Tensor]:
+    def _launch(self, tensors: Sequence[Tensor], attributes: Sequence[Any]) -> TensorLaunch | None:
         attributes = hashable(attributes)
-        key = (self, attributes, *[(t.shape, t.stride(), t.dtype) for t in tensors])
-        if (launch := launches.get(key)) is None:
-            operation = self.describe([spec_of(t.shape, t.dtype) for t in tensors], attributes)
-            channels_last = is_channels_last(tensors[0], len(attributes[0]))
-            launch = launches.add(key, TensorLaunch(operation, tensors, channels_last))
-        return launch(*tensors)
+        key = (self, attributes, *signature(tensors))
+        if (launch := launches.get(key)) is None and (
+            launch := self._new_launch(tensors, attributes)
+        ):
+            launches.add(key, launch)
+        return launch
+
+    def _new_launch(
+        self, tensors: Sequence[Tensor], attributes: Sequence[Any], **more: Any
+    ) -> TensorLaunch | None:
+        """None for the calls that PyTorch keeps: those to which the dialect gives no meaning.
+
+        PyTorch raises its own error for most, and has an answer to a few, such as a window of
+        padding alone. That is settled here, before any kernel is planned, and whatever fails
+        afterwards is raised.
+        """
+        try:
+            specs = tuple(spec_of(t.shape, t.dtype) for t in tensors)
+            operation = self.describe(specs, attributes, **more)
+        except PoolingError:
+            return None
+        if specs != operation.inputs:
+            return None
+        return TensorLaunch(operation, tensors, is_channels_last(tensors[0], len(attributes[0])))
+
+    def _run(self, launch: TensorLaunch, args: Sequence[Any]) -> list[Tensor]:
+        return launch(*args[: self.tensors])
 
     def _builtin(self, args: Sequence[Any], **more: Any) -> tuple[Tensor, ...]:
         """The outputs of PyTorch's own function."""
@@ -104,11 +123,10 @@ class WithTaps(Family):
         return replace(pool, numbering=Numbering("window", spec_of((), attributes[-1]).dtype))
 
     def _kernel(self, *args: Any) -> Any:
-        try:
-            return tuple(self._run(args[:1], args[1:]))
-        except PoolingError:
-            self._builtin(args)  # raises PyTorch's own error
-            raise
+        if launch := self._launch(args[:1], args[1:]):
+            return tuple(launch(args[0]))
+        self._builtin(args)  # raises PyTorch's own error
+        raise PoolingError(f"{self.family}{args[1:-1]}: no tap names these maxima; ask for indices")
 
     def _fake(self, *args: Any) -> Any:
         values, indices = super()._fake(*args)
@@ -118,16 +136,30 @@ class WithTaps(Family):
         return super()._spelled(attributes[:-1])
 
 
-class FractionalOperator(Family):
+class Unpooling(Family):
+    """Only its kernel finds an index that is out of range."""
+
+    def _run(self, launch: TensorLaunch, args: Sequence[Any]) -> list[Tensor]:
+        try:
+            return launch(*args[:2])
+        except PoolingError:
+            if args[0].is_cpu:  # on a GPU, PyTorch's refusal would end the CUDA context
+                self._builtin(args)  # raises PyTorch's own error, if it has one
+            raise
+
+
+class FractionalPooling(Family):
     """Its second tensor, the samples, places the windows, so no two calls share a description."""
 
-    def _run(self, tensors: Sequence[Tensor], attributes: Sequence[Any]) -> list[Tensor]:
+    def _launch(self, tensors: Sequence[Tensor], attributes: Sequence[Any]) -> TensorLaunch | None:
         x, samples = tensors
-        if samples.dtype != x.dtype or samples.dim() != 3:
-            raise PoolingError("_random_samples must have three axes and the input's dtype")
+        if not x.is_cpu or samples.dtype != x.dtype or samples.dim() != 3:
+            return None
         drawn = samples.detach().to(torch.float64, copy=True).numpy()
-        operation = self.describe([spec_of(x.shape, x.dtype)], attributes, _random_samples=drawn)
-        return TensorLaunch(operation, [x], is_channels_last(x, len(attributes[0])))(x)
+        return self._new_launch([x], attributes, _random_samples=drawn)
+
+    def _run(self, launch: TensorLaunch, args: Sequence[Any]) -> list[Tensor]:
+        return launch(args[0])
 
     def _builtin(self, args: Sequence[Any], **more: Any) -> tuple[Tensor, ...]:
         return super()._builtin(args, _random_samples=args[1])

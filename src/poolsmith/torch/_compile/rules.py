@@ -14,8 +14,8 @@ import torch
 from torch.fx import Graph, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from poolsmith.torch import _captured as captured
-from poolsmith.torch._captured import PoolCall, example
+from poolsmith.torch._compile import captured
+from poolsmith.torch._compile.captured import PoolCall, example
 from poolsmith.torch._private import suggest_memory_format
 
 

@@ -13,9 +13,16 @@ from torch import Tensor
 from poolsmith.core.operations import Gradient, Unpool
 from poolsmith.core.pool import Numbering, Pool
 from poolsmith.core.windows import Sliding, adaptive
-from poolsmith.torch._bridge import TensorLaunch, empty, is_channels_last, spec_of
-from poolsmith.torch._dispatch import Family, FractionalOperator, WithTaps, hashable, launches
-from poolsmith.torch._registration import Registered
+from poolsmith.torch._ops.families import (
+    Family,
+    FractionalPooling,
+    Unpooling,
+    WithTaps,
+    hashable,
+    launches,
+)
+from poolsmith.torch._ops.launch import TensorLaunch, empty, is_channels_last, signature, spec_of
+from poolsmith.torch._ops.registration import Registered
 
 _WINDOW = "SymInt[] kernel_size, SymInt[] stride"
 _MAX = f"Tensor x, {_WINDOW}, SymInt[] padding, SymInt[] dilation, bool ceil_mode"
@@ -35,18 +42,18 @@ avg_pool = Family(
     "SymInt? divisor_override",
 )
 lp_pool = Family("lp_pool", f"Tensor x, {_WINDOW}, bool ceil_mode, float norm_type")
-fractional_max_pool = FractionalOperator("fractional_max_pool", _FRACTIONAL)
-fractional_max_pool_with_indices = FractionalOperator(
+fractional_max_pool = FractionalPooling("fractional_max_pool", _FRACTIONAL)
+fractional_max_pool_with_indices = FractionalPooling(
     "fractional_max_pool", _FRACTIONAL, second="indices"
 )
-max_unpool = Family(
+max_unpool = Unpooling(
     "max_unpool", f"Tensor x, Tensor indices, {_WINDOW}, SymInt[] padding, SymInt[]? output_size"
 )
 
 
 def _route(grad: Tensor, indices: Tensor, size: Sequence[int], channels_last: bool) -> Tensor:
-    """The gradient of every kind of max pool: each value is added at its index."""
-    key = (tuple(size), channels_last, *[(t.shape, t.stride(), t.dtype) for t in (grad, indices)])
+    """A max pool's gradient on the CPU, for any windows: each value is added at its index."""
+    key = (tuple(size), channels_last, *signature((grad, indices)))
     if (launch := launches.get(key)) is None:
         axes = tuple(range(grad.dim() - len(size), grad.dim()))
         unpool = Unpool(*spec_of(grad.shape, grad.dtype), axes, tuple(size), Numbering(), add=True)
@@ -77,7 +84,7 @@ def _differentiate_by_indices(with_indices: Family) -> None:
     with_indices.differentiate(keep, route)
 
 
-def gather_planes(grad: Tensor, indices: Tensor, rank: int) -> Tensor:
+def _gather_planes(grad: Tensor, indices: Tensor, rank: int) -> Tensor:
     rows = (*indices.shape[:-rank], -1)  # `flatten` fails on a batch of gradients
     return grad.reshape(rows).gather(-1, indices.reshape(rows)).view(indices.shape)
 
@@ -88,16 +95,17 @@ def _differentiate_scatter(operator: Registered) -> None:
         ctx.rank = len(inputs[2])
 
     operator.differentiate(
-        keep, lambda ctx, grad: gather_planes(grad, ctx.saved_tensors[0], ctx.rank)
+        keep, lambda ctx, grad: _gather_planes(grad, ctx.saved_tensors[0], ctx.rank)
     )
 
 
 def _differentiate_by_windows(operator: Family, name: str) -> Registered:
-    """Give a pool a gradient from its windows and any taps, and return that gradient's operator.
+    """Give a pool a gradient from its windows, and return that gradient's operator.
 
-    It takes the gradient, the taps, the input's shape and layout, and the pool's attributes.
+    It takes the gradient, any taps or indices, the input's shape and layout, and the attributes.
     """
     count = 1 + operator.indices
+    by_plane = operator.indices and not isinstance(operator, WithTaps)
 
     def is_last(args: Sequence[Any]) -> bool:
         # Inductor may lay the forward pass out anew after it is traced. The taps then show how.
@@ -106,16 +114,19 @@ def _differentiate_by_windows(operator: Family, name: str) -> Registered:
 
     def spread(*args: Any) -> Tensor:
         tensors, (shape, _, *attributes) = args[:count], args[count:]
-        if operator.indices and args[0].stride() != args[1].stride():  # a copy is the quicker way
+        on_cpu, size = args[0].is_cpu, shape[-len(attributes[0]) :]
+        if on_cpu and by_plane:
+            return _route(args[0], args[1], size, is_last(args))
+        if on_cpu and operator.indices and args[0].stride() != args[1].stride():
+            # A copy is the quicker way.
             tensors = torch.empty_like(args[1], dtype=args[0].dtype).copy_(args[0]), args[1]
-        key = (spread, hashable(args[count:]), *[(t.shape, t.stride(), t.dtype) for t in tensors])
+        key = (spread, hashable(args[count:]), *signature(tensors))
         if (launch := launches.get(key)) is None:
             channels_last = is_last(args)
             pool = operator.describe([spec_of(shape, args[0].dtype)], hashable(attributes))
             assert isinstance(pool, Pool)
-            if pool.numbering and not all(isinstance(w, Sliding) for w in pool.windows):
-                size = shape[-len(pool.axes) :]
-                return _route(tensors[0], plane_indices(pool, args[1]), size, channels_last)
+            if on_cpu and pool.numbering and not all(isinstance(w, Sliding) for w in pool.windows):
+                return _route(tensors[0], _plane_indices(pool, args[1]), size, channels_last)
             launch = launches.add(key, TensorLaunch(Gradient(pool), tensors, channels_last))
         return launch(*tensors)[0]
 
@@ -144,12 +155,12 @@ def _differentiate_mean(operator: Family) -> None:
     backward.differentiate(keep, lambda ctx, grad: operator(grad, *ctx.attributes))
 
 
-def tap_type(cells: int) -> torch.dtype:
+def _tap_type(cells: int) -> torch.dtype:
     """The narrowest type that can number a window's taps."""
     return next(dtype for dtype in _TAP_TYPES if cells - 1 <= torch.iinfo(dtype).max)
 
 
-def plane_indices(pool: Pool, taps: Tensor) -> Tensor:
+def _plane_indices(pool: Pool, taps: Tensor) -> Tensor:
     """PyTorch's indices of the cells that these taps name."""
     rest, indices, weight = taps.long(), taps.new_zeros(taps.shape, dtype=torch.int64), 1
     for later_axes, windows in enumerate(reversed(pool.windows)):
@@ -168,7 +179,7 @@ def _differentiate_maximum(
 
     def indices_of(taps: Tensor, shape: Sequence[int], *attributes: Any) -> Tensor:
         pool = with_taps.describe([spec_of(shape, torch.float32)], hashable(attributes))
-        return plane_indices(pool, taps)
+        return _plane_indices(pool, taps)
 
     def fake_indices(taps: Tensor, *_: Any) -> Tensor:
         return empty(taps, taps.shape, torch.int64, False)
@@ -179,24 +190,29 @@ def _differentiate_maximum(
 
     def gather(ctx: Any, grad: Tensor) -> Tensor:
         indices = to_indices(*ctx.saved_tensors, ctx.shape, *ctx.attributes)
-        return gather_planes(grad, indices, len(ctx.attributes[0]))
+        return _gather_planes(grad, indices, len(ctx.attributes[0]))
+
+    def gather_by_indices(ctx: Any, grad: Tensor) -> Tensor:
+        return _gather_planes(grad, ctx.saved_tensors[0], len(ctx.attributes[0]))
 
     def recorded(*args: Any) -> Any:
         cells = window_cells(*args)
         if type(cells) is not int:  # a choice by a dynamic size would recompile the model
             return with_indices(*args)[0]
-        return with_taps(*args, tap_type(cells))[0]
+        return with_taps(*args, _tap_type(cells))[0]
 
     parameters = with_taps.parameters.replace("Tensor x", "Tensor taps, SymInt[] shape")
     schema = f"{plain.family}_indices({parameters}) -> Tensor"
     to_indices = Registered(schema, indices_of, fake_indices)
     backward = _differentiate_by_windows(with_taps, f"{plain.family}_taps_backward")
     backward.differentiate(keep, gather)
-    _differentiate_by_indices(with_indices)
+    # A GPU gathers a gradient over the windows, so it needs them even beside indices.
+    backward = _differentiate_by_windows(with_indices, f"{plain.family}_indices_backward")
+    backward.differentiate(keep, gather_by_indices)
     plain.decompose(recorded)
 
 
-def _sliding_cells(x: Tensor, *window: Any) -> Any:
+def sliding_cells(x: Tensor, *window: Any) -> Any:
     """None if a window may hold no cell: no tap can name the index that PyTorch gives it."""
     kernel, _, padding, dilation, _ = window
     for k, p, d, length in zip(kernel, padding, dilation, x.shape[-len(kernel) :], strict=True):
@@ -216,10 +232,10 @@ def _lp_from_mean(
     x: Tensor, kernel: Sequence[int], stride: Sequence[int], ceil_mode: bool, p: float
 ) -> Tensor:
     mean = avg_pool(x.pow(p), kernel, stride, [0] * len(kernel), ceil_mode, True, None)
-    return lp_root(mean, math.prod(kernel), p)
+    return _lp_root(mean, math.prod(kernel), p)
 
 
-def lp_root(mean: Tensor, gain: float, p: float) -> Tensor:
+def _lp_root(mean: Tensor, gain: float, p: float) -> Tensor:
     """The norm from the mean of the powers.
 
     The sign and the ReLU change no value. As in PyTorch, they stop the gradient at 0, where the
@@ -228,7 +244,7 @@ def lp_root(mean: Tensor, gain: float, p: float) -> Tensor:
     return (mean.sign() * mean.abs().relu()).mul(gain).pow(1 / p)
 
 
-_differentiate_maximum(max_pool, max_pool_with_indices, _sliding_cells)
+_differentiate_maximum(max_pool, max_pool_with_indices, sliding_cells)
 _differentiate_maximum(adaptive_max_pool, adaptive_max_pool_with_indices, _adaptive_cells)
 _differentiate_by_indices(fractional_max_pool_with_indices)
 fractional_max_pool.decompose(lambda *args: fractional_max_pool_with_indices(*args)[0])

@@ -1,0 +1,1 @@
+"""Pools as standard ONNX, through either of PyTorch's exporters."""

@@ -1,0 +1,1 @@
+"""The `torch.ops.poolsmith` operators, for CPU and CUDA tensors alike."""
