@@ -90,7 +90,7 @@ def test_verify_catches_a_wrong_file(net, small, out, monkeypatch):
         (np.zeros((1, 3, 24, 24)), r"shape 1,3,24,24, but the model takes float32 of shape \?,2"),
         ({"X": np.zeros(1)}, "did you mean x"),
         ("absent.npy", "No such file"),
-        (__file__, "must be .npy or .npz"),
+        (__file__, "is not .npy or .npz"),
     ],
 )
 def test_bad_data_is_refused_before_anything_is_written(data, cause, net, small, out):
@@ -141,8 +141,9 @@ def test_assume_checks_a_float_model_as_it_will_be(tmp_path, out):
 def test_an_opset_past_the_targets_tools_is_noted_and_kept_from_the_judge(tmp_path):
     assert check(save(tmp_path, NET, 19), "rk3588")["notes"] == []
     path = save(tmp_path, NET, 20)
-    (note,) = check(path, "rk3588")["notes"]
-    assert "export it with opset_version=19" in note
+    report = check(path, "rk3588")
+    assert not report["ok"]
+    assert "load at most 19" in report["notes"][0]
     alone = open_model(path, Options()).isolated(0, None, load_target("rk3588"))
     assert onnx.load_from_string(alone).opset_import[0].version == 19
 
@@ -173,6 +174,8 @@ def test_the_judges_verdict_wins(tmp_path, out):
         'version = 1\nextends = "ethos-u55"\nsource = "a test"\n'
         '[[limit]]\nmeasure = "kernel"\nmax = 3\nwhen = { reduction = "average" }\n'
         '[[limit]]\nmeasure = "stride_taken"\nmax = 9\nwhen = { padding = ["same", "explicit"] }\n'
+        '[[limit]]\nmeasure = "stride_taken"\nmax = 9\n'
+        "when = { in_rewrite = true, windows = { min = 5 } }\n"
     )
     assert [status == "legal" for status in statuses(check(path, wrong))] == [False, True]
     report = legalize(path, wrong, out, judge=sys.executable, allow_error=1)

@@ -11,8 +11,8 @@ import poolsmith.models
 from poolsmith import rewrite
 from poolsmith.api.operator import describe
 from tests.rewrite.cases import assert_as_graded, assert_legal, run_onnx, run_plainly
-from tests.vendors.rknn_pools import model_of, pools
-from tests.vendors.rknn_probe import CHIPS, VERDICTS, cure_rate, tally
+from tests.vendors.probe import CHIPS, VERDICTS, cure_rate, tally
+from tests.vendors.seeded_pools import model_of, pools
 
 RECORDED = json.loads(VERDICTS.read_text())
 

@@ -11,9 +11,9 @@ $(RKNN)/.installed: | $(VENV)/.dev
 	$(RKNN)/bin/pip install --quiet --no-compile --no-warn-conflicts numpy==1.26.4 onnx==1.18.0 \
 		protobuf==4.25.4 onnxruntime==1.20.1 'scipy<1.14' 'opencv-python-headless<4.11' \
 		'setuptools<80' psutil ruamel.yaml tqdm fast-histogram
-	$(BIN)/python -c 'import site; print(site.getsitepackages()[0])' \
+	$(BIN)/python -c 'import pathlib, torch; print(pathlib.Path(torch.__file__).parents[1])' \
 		> "$$($(RKNN)/bin/python -c 'import site; print(site.getsitepackages()[0])')/torch.pth"
 	touch $@
 
 rknn: $(RKNN)/.installed
-	$(BIN)/python -m tests.vendors.rknn_probe $(RKNN)/bin/python
+	$(BIN)/python -m tests.vendors.probe $(RKNN)/bin/python

@@ -38,7 +38,7 @@ Skip = Annotated[
     typer.Option(metavar="NODE", help="Leave this node, and do not count it. Repeat it for more."),
 ]
 JudgePython = Annotated[
-    Path | None,
+    str | None,
     typer.Option(
         "--judge",
         metavar="PYTHON",

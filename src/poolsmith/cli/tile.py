@@ -7,6 +7,8 @@ from typing import Annotated
 import typer
 
 from poolsmith.cli import options
+from poolsmith.core.errors import PoolingError
+from poolsmith.core.inputs import keep_inputs
 
 
 def command(
@@ -35,14 +37,22 @@ def command(
 ) -> None:
     """Tile a pool into an NPU's local memory, simulate it, and compare with the reference."""
     from poolsmith import npu
+    from poolsmith.npu.chip import chip_names
+    from poolsmith.npu.cvitek import container
     from poolsmith.npu.verify import verified
     from poolsmith.report import tiling, tiling_plot
 
     op, lengths, element = options.read_operator(operator, shape, dtype, "int8")
     source, result = options.read_quant(input_quant), options.read_quant(output_quant)
+    outputs = list(filter(None, (output, plot)))
+    keep_inputs(outputs, {} if chip in chip_names() else {Path(chip): "the chip"})
+    if len({path.resolve() for path in outputs}) < len(outputs):
+        raise PoolingError(f"--output and --plot both name {plot}: give each a file of its own")
     program = npu.compile(
         op, lengths, chip=chip, dtype=element, input_quant=source, output_quant=result
     )
+    if output and output.suffix.lower() == container.SUFFIX:
+        container.check_storable(program.chip, (*program.inputs, program.output))
     report = verified(program, op, seed, input_quant=source, output_quant=result)
     if output:
         program.save(output)

@@ -9,7 +9,7 @@ from poolsmith.core.dtypes import Shape
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.windows import Sliding
 from poolsmith.models.options import Options
-from poolsmith.models.pool_node import FIXED_POINT_ERROR, PoolNode, show_sizes
+from poolsmith.models.pool_node import FIXED_POINT_ERROR, FOLDED_PAD, PoolNode, show_sizes
 from poolsmith.models.verdict import Breach, Growth, Verdict
 from poolsmith.rewrite import (
     Grade,
@@ -17,6 +17,7 @@ from poolsmith.rewrite import (
     Limit,
     NeedsErrorAllowedError,
     NeedsSizeError,
+    Pad,
     Target,
     Violation,
     check,
@@ -42,7 +43,7 @@ class Checker:
         options: Options,
         rehearse: Callable[[PoolNode, Graph], Growth | None],
     ) -> None:
-        self._target, self._spelling, self._options = target, spelling, options
+        self.target, self._spelling, self._options = target, spelling, options
         self._rehearse = rehearse
         self._known: dict[str, Verdict] = {}
 
@@ -54,13 +55,35 @@ class Checker:
         if self.skips(node):
             return Verdict(node, "skipped", reason="left as it is, by --skip")
         if node.kind not in self._known:
-            self._known[node.kind] = self._checked(node)
+            self._known[node.kind] = self._with_pad_folded(self._checked(node))
         known = self._known[node.kind]
         return replace(known, pool_node=replace(known.pool_node, name=node.name, scope=node.scope))
 
     def overrule(self, node: PoolNode, verdict: Verdict) -> None:
         """Replace the verdict of every node of this one's kind."""
         self._known[node.kind] = verdict
+
+    def _with_pad_folded(self, verdict: Verdict) -> Verdict:
+        """A Pad ahead goes if the pool can then be one step, or if it does harm where it is."""
+        node = verdict.pool_node
+        if node.folded is None or verdict.status == "unknown":
+            return verdict
+        other = self._checked(node.folded)
+        if other.status == "legal":
+            other = self.rewrite(other, stand_ins(node.folded)[0])
+        if other.status != "rewritable" or other.graph is None:
+            return verdict
+        steps, harms = other.graph.steps, verdict.status != "legal" or node.after_infinity
+        if len(steps) > 1 and (not harms or any(isinstance(step, Pad) for step in steps)):
+            return verdict
+        return replace(
+            verdict,
+            status="rewritable" if harms else "legal",
+            graph=replace(other.graph, rules=(FOLDED_PAD, *other.graph.rules)),
+            growth=other.growth,
+            reason="a Pad of -inf ahead of it ruins calibration" if node.after_infinity else None,
+            needs_shape=False,
+        )
 
     def _checked(self, node: PoolNode) -> Verdict:
         if node.unpools:
@@ -76,7 +99,7 @@ class Checker:
             if dispute and reading:
                 node = replace(node, attributes={**node.attributes, "reading": reading})
             found = [
-                check(node.describe(shape), self._target, node.as_written()) for shape in shapes
+                check(node.describe(shape), self.target, node.as_written()) for shape in shapes
             ]
         except PoolingError as error:
             return self._undefined(node, str(error))
@@ -97,9 +120,7 @@ class Checker:
             pool = node.describe(shape, empty=0)
             if any(windows.empty() for windows in pool.windows):
                 at = None if shape == node.shape else shape
-                breaches = tuple(
-                    Breach(v, at) for v in check(pool, self._target, node.as_written())
-                )
+                breaches = tuple(Breach(v, at) for v in check(pool, self.target, node.as_written()))
         return Verdict(node, "illegal" if breaches else "unknown", breaches, reason=reason)
 
     def rewrite(self, verdict: Verdict, shape: Shape) -> Verdict:
@@ -125,6 +146,8 @@ class Checker:
 
     def _lowered(self, node: PoolNode, shape: Shape) -> Graph:
         """The best rewrite, graded against the node, whether or not its error is allowed."""
+        if node.written.minimum and "scale" not in self._spelling.steps:
+            raise PoolingError("a minimum is rewritten between negations, and needs the step scale")
         try:
             graph: Graph = lower(
                 node.describe(shape),
@@ -132,7 +155,7 @@ class Checker:
                 allow_error=self._options.allow_error,
                 dynamic=node.dynamic_axes,
                 describe=node.describe,
-                max_steps=self._options.max_steps,
+                max_steps=self._options.max_steps or self.target.most_steps,
                 written=node.as_written(),
             )
         except NeedsErrorAllowedError as error:

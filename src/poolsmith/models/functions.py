@@ -3,21 +3,22 @@
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from poolsmith.core import checks
-from poolsmith.core.atomic import check_writable
 from poolsmith.core.errors import PoolingError, unknown
+from poolsmith.core.inputs import keep_inputs
 from poolsmith.models.checker import Checker
 from poolsmith.models.formats import open_model
-from poolsmith.models.judges.rulings import judge_pools
+from poolsmith.models.judges.rulings import judge_pools, program
 from poolsmith.models.model_file import ModelFile
 from poolsmith.models.options import Options, node_names
 from poolsmith.models.pool_node import ShapeRequest
 from poolsmith.models.verdict import Verdict
 from poolsmith.models.verification import Verification
-from poolsmith.rewrite import PoolStep, Target, assuming, load_target
+from poolsmith.rewrite import PoolStep, Target, assuming, load_target, target_names
 
 REPORT_VERSION = 1
 
@@ -46,7 +47,8 @@ def check(
     chip, source = load_target(target), _path("path", path)
     model = open_model(source, options)
     checker = _checker(model, chip, options, judge)
-    return _report(source, model, chip, options, list(map(checker.verdict, model.pool_nodes)))
+    report = _report(source, model, chip, options, list(map(checker.verdict, model.pool_nodes)))
+    return report | {"ok": report["ok"] and not model.remarks(chip)}
 
 
 def legalize(
@@ -79,14 +81,17 @@ def legalize(
     model = open_model(source, options)
     if model.format not in chip.formats:
         raise PoolingError(_wrong_format(model, chip))
-    for written in model.destinations(destination):
-        if check_writable(written).exists() and any(map(written.samefile, model.sources())):
-            raise PoolingError(f"cannot write {written}: it holds the input model, which is kept")
+    inputs = dict.fromkeys(model.sources(), "the input model")
+    named = {"the target": None if target in target_names() else target, "the data": data}
+    for role, given in {**named, "the judge": judge and program(judge)}.items():
+        if isinstance(given, str | os.PathLike):
+            inputs[Path(given)] = role
+    keep_inputs(model.destinations(destination), inputs)
     verification = Verification(model.runtime(), source, data) if verify else None
     verdicts = model.save(_checker(model, chip, options, judge), destination)
     report = _report(source, model, chip, options, verdicts, output=str(destination))
     if verification:
-        same_bytes = all(map(_keeps_bytes, verdicts))
+        same_bytes = all(map(_keeps_bytes, verdicts)) and not model.remarks(chip)
         report["verify"] = verification.report(destination, same_bytes=same_bytes)
         report["ok"] &= report["verify"]["fault"] is None
         if reading == "spec" and any(verdict.disputed for verdict in verdicts):
@@ -117,13 +122,14 @@ def _checker(
     for name in set(options.skip) - names:
         raise unknown("pool to skip", name, sorted(names))
     limits = assuming(target, options.assume) if options.assume else target
+    limits = replace(limits, quantised=model.quantised or bool(options.assume))
     if model.format not in target.formats:
         if judge is not None:
             raise PoolingError(f"--judge: {_wrong_format(model, target)}")
         return Checker(limits, limits, options, lambda node, graph: None)
     checker = Checker(limits, model.narrowed(limits), options, model.rehearse)
     if judge is not None:
-        judge_pools(_path("judge", judge), target, model, checker, options.assume)
+        judge_pools(program(judge), target, model, checker, options.assume)
     return checker
 
 

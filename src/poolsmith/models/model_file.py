@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 from poolsmith.core.dtypes import Array, DType
 from poolsmith.models.checker import Checker
@@ -17,8 +17,8 @@ class Runtime(Protocol):
     name: str
     inputs: Mapping[str, tuple[DynamicShape, DType]]
 
-    def run(self, path: Path, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        """The outputs of the model, or of a rewritten copy, by name."""
+    def run(self, path: Path, inputs: Mapping[str, Array]) -> dict[str, Any]:
+        """The outputs of the model, or of a rewritten copy, by name: arrays, or lists of them."""
 
 
 class ModelFile(Protocol):
@@ -26,6 +26,8 @@ class ModelFile(Protocol):
 
     format: str
     pool_nodes: Sequence[PoolNode]
+    quantised: bool
+    """Whether it marks tensors to be quantised, so that a compiler may quantise the others too."""
 
     def sources(self) -> Collection[Path]:
         """Every file that the model is stored in."""
@@ -37,7 +39,10 @@ class ModelFile(Protocol):
         """The target, less the pools and steps that this file cannot spell."""
 
     def remarks(self, target: Target) -> Sequence[str]:
-        """What keeps the target's tools from the file as a whole, whatever its pools."""
+        """What keeps the target's tools from the file as a whole, whatever its pools.
+
+        `save` mends it.
+        """
 
     def rehearse(self, pool_node: PoolNode, graph: Graph) -> Growth | None:
         """Raise a PoolingError if this file cannot hold the graph in the node's place."""

@@ -9,20 +9,23 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from poolsmith.core import checks
-from poolsmith.core.dtypes import Shape
+from poolsmith.core.dtypes import Shape, element_type, finite_range
 from poolsmith.core.errors import PoolingError, unknown
 from poolsmith.core.pool import Numbering, Pool
 from poolsmith.core.quant import Quant
 from poolsmith.core.windows import sliding
 from poolsmith.dialects.definition import NATIVE, Call, Definition
 from poolsmith.dialects.registry import define
-from poolsmith.rewrite import Written
+from poolsmith.rewrite import Graph, Written
 
 DynamicShape: TypeAlias = tuple[int | None, ...]
 """A shape in which None is a dynamic length."""
 
 ShapeRequest: TypeAlias = Sequence[int] | Mapping[str, Sequence[int]] | None
 
+
+FOLDED_PAD = "folded pad"
+"""Among a graph's rules, it says that the graph also stands for the Pad ahead of its node."""
 
 FIXED_POINT_ERROR = 0.75
 """In steps: a multiplier and a shift each round once."""
@@ -61,6 +64,10 @@ class PoolNode:
     `describe` then gives the exact pool in the input's scale, and the result is within
     `FIXED_POINT_ERROR` of that, rescaled.
     """
+    folded: "PoolNode | None" = None
+    """The same pool of what a Pad ahead of it reads, with that padding as its own."""
+    after_infinity: bool = False
+    """Whether that Pad's value is infinite, for which no calibration finds a scale."""
 
     @property
     def path(self) -> str:
@@ -87,13 +94,30 @@ class PoolNode:
     def definition(self) -> Definition:
         return define(self.dialect, self.operator, (), self.attributes)
 
+    @property
+    def quants(self) -> tuple[Quant | None, Quant | None]:
+        """The scales of the described pool. A minimum is the maximum of the negated cells."""
+        pair = self.input_quant, self.output_quant
+        if not (self.written.minimum and pair[0] and pair[1] and self.dtype):
+            return pair
+        ends = sum(map(int, finite_range(element_type(self.dtype))))
+        source, result = (Quant(q.scale, ends - q.zero_point) for q in (pair[0], pair[1]))
+        return source, result
+
+    def rewritten_as(self, graph: Graph) -> "PoolNode":
+        """The pool that one of this node's rewrites computes."""
+        if self.folded and FOLDED_PAD in graph.rules:
+            return replace(self.folded, name=self.name, scope=self.scope)
+        return self
+
     def call(self, shape: Shape) -> Call:
+        source, result = self.quants
         return Call.checked(
             (shape[0], shape[-1], *shape[1:-1]) if self.channels_last else shape,
             self.dtype,
             return_indices=self.return_indices,
-            input_quant=self.input_quant,
-            output_quant=self.input_quant if self.rounds_apart else self.output_quant,
+            input_quant=source,
+            output_quant=source if self.rounds_apart else result,
         )
 
     def describe(self, shape: Shape, empty: float | None = None) -> Pool:
@@ -113,13 +137,16 @@ class PoolNode:
 def as_reduction(
     node: PoolNode, kind: str, axes: Collection[int], keeps: bool, *, channels_last: bool
 ) -> PoolNode:
-    """The node as the "max" or "avg" of some whole spatial axes, which it `keeps` or drops."""
+    """The node as the "max", "min" or "avg" of spatial axes or the channels, kept or dropped."""
+    minimum, kind = kind == "min", kind.replace("min", "max")
     rank = len(node.shape or ())
     letters = "DHW"[5 - rank :]
     spatial = range(1, rank - 1) if channels_last else range(2, rank)
     operator = f"global_{kind}_pool"
     attributes: dict[str, Any] = {"layout": f"N{letters}C" if channels_last else f"NC{letters}"}
-    if len(axes) < len(spatial):
+    if across := not set(axes) <= set(spatial):
+        attributes = {"axis": min(axes)}
+    elif len(axes) < len(spatial):
         operator = f"adaptive_{kind}_pool"
         attributes["size"] = [1 if axis in axes else None for axis in spatial]
     return replace(
@@ -127,7 +154,7 @@ def as_reduction(
         dialect=NATIVE,
         operator=operator,
         attributes=attributes,
-        written=replace(node.written, as_reduction=True),
+        written=replace(node.written, as_reduction=True, across_channels=across, minimum=minimum),
         is_global=True,
         stored_as=node.operator,
         dropped_axes=() if keeps else tuple(sorted(axes)),

@@ -58,7 +58,7 @@ class Verdict:
     status: Status
     breaches: tuple[Breach, ...] = ()
     graph: Graph | None = None
-    """The best rewrite. It is acceptable only if the status is `rewritable`."""
+    """The best rewrite. A legal node has one only to fold a Pad in."""
     reason: str | None = None
     needs_shape: bool = False
     """Whether fixing the dynamic sizes might mend it."""
@@ -67,6 +67,11 @@ class Verdict:
     growth: Growth | None = None
     rulings: tuple[Ruling, ...] = ()
     """The judge's, of the node and then of its rewrite."""
+
+    @property
+    def accepted(self) -> Graph | None:
+        """The rewrite that `legalize` applies."""
+        return self.graph if self.status in ("rewritable", "legal") else None
 
     @property
     def is_finding(self) -> bool:
@@ -108,16 +113,17 @@ class Verdict:
 
 def _text(pool_node: PoolNode) -> str | None:
     try:
-        return None if pool_node.unreadable or pool_node.unpools else to_text(pool_node.definition)
+        untold = pool_node.unreadable or pool_node.unpools or pool_node.written.minimum
+        return None if untold else to_text(pool_node.definition)
     except PoolingError:
         return None
 
 
 def applied(verdicts: Sequence[Verdict]) -> list[Verdict]:
     """The verdicts once every acceptable rewrite is in the file."""
-    return [replace(v, status="rewritten") if v.status == "rewritable" else v for v in verdicts]
+    return [replace(v, status="rewritten") if v.accepted else v for v in verdicts]
 
 
 def rewrites(verdicts: Sequence[Verdict]) -> dict[int, Graph]:
     """The acceptable rewrites, by the number of their node."""
-    return {n: v.graph for n, v in enumerate(verdicts) if v.graph and v.status == "rewritable"}
+    return {n: v.accepted for n, v in enumerate(verdicts) if v.accepted}

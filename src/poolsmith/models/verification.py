@@ -1,8 +1,7 @@
 """Running a model before and after `legalize`, on the same inputs."""
 
 import os
-import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -43,11 +42,15 @@ class Verification:
             fault = f"{self._runtime.name} does not run {output}: {error}"
         else:
             outputs = [_compared(name, y, after[name]) for name, y in self._before.items()]
+            fault = None if outputs else "the model has no output to compare"
             for entry in outputs:
                 if entry["largest_difference"] is None:
                     fault = f"output {entry['name']!r} differs in shape, or where it is not finite"
                 elif same_bytes and entry["largest_difference"]:
                     fault = f"output {entry['name']!r} differs, though no rewrite should change it"
+                elif not entry["compared"]:
+                    advice = "; give it --data" if self._seeded else ""
+                    fault = f"output {entry['name']!r} has no finite number to compare{advice}"
         return {
             "runtime": self._runtime.name,
             "inputs": {name: list(x.shape) for name, x in self._inputs.items()},
@@ -99,15 +102,33 @@ def _loaded(path: Path) -> Any:
             return dict(stored) if isinstance(stored, Mapping) else stored
     except OSError as error:
         raise PoolingError(f"cannot read the data {path}: {error.strerror}") from error
-    except (ValueError, EOFError, zipfile.BadZipFile) as error:
-        raise PoolingError(f"cannot read the data {path}: it must be .npy or .npz") from error
+    except Exception as error:  # NumPy passes on whatever its parsers and zlib raise
+        raise PoolingError(
+            f"cannot read the data {path}: it is damaged, or is not .npy or .npz"
+        ) from error
 
 
-def _compared(name: str, before: Array, after: Array) -> dict[str, Any]:
-    a, b = before.astype(float), after.astype(float)
+def _compared(name: str, before: Any, after: Any) -> dict[str, Any]:
+    parts = [list(_arrays(output)) for output in (before, after)]
+    a, b = (np.concatenate([np.empty(0), *(part.ravel() for part in each)]) for each in parts)
+    old_shapes, new_shapes = ([part.shape for part in each] for each in parts)
     finite, difference = np.isfinite(a), None
-    alike = a.shape == b.shape and np.array_equal(a[~finite], b[~finite], equal_nan=True)
+    alike = old_shapes == new_shapes and np.array_equal(a[~finite], b[~finite], equal_nan=True)
     if alike and np.isfinite(b[finite]).all():
         difference = float(abs(a[finite] - b[finite]).max(initial=0))
     largest = float(abs(a[finite]).max(initial=0))
-    return {"name": name, "largest_difference": difference, "largest_value": largest}
+    return {
+        "name": name,
+        "largest_difference": difference,
+        "largest_value": largest,
+        "compared": int(finite.sum()),
+    }
+
+
+def _arrays(output: Any) -> Iterator[Array]:
+    """The numbers in a tensor, or in a sequence or a map of them. Text holds none."""
+    if isinstance(output, list | dict):
+        for part in output.values() if isinstance(output, dict) else output:
+            yield from _arrays(part)
+    elif output is not None and (array := np.asarray(output)).dtype.kind not in "OSU":
+        yield array.astype(float)

@@ -14,6 +14,12 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 
+def literal(text: str) -> str:
+    """Text that Matplotlib draws as it is. To wrap it, it parses formulas whatever it is told."""
+    shown = "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)
+    return shown.replace("$", r"\$")
+
+
 @contextmanager
 def drawing(path: str | os.PathLike[str], inches: tuple[float, float]) -> Iterator["Figure"]:
     """Yield an empty figure, and save it in the format that the path's suffix names."""

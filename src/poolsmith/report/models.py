@@ -90,9 +90,10 @@ def _is_objected_to(node: Mapping[str, Any]) -> bool:
 
 
 def _verification(found: Mapping[str, Any]) -> Iterator[str]:
-    yield f"verified in {found['runtime']}, on {'seeded' if found['seeded'] else 'your'} inputs:"
+    done = "ran" if found["fault"] else "verified"
+    yield f"{done} in {found['runtime']}, on {'seeded' if found['seeded'] else 'your'} inputs:"
     for output in found["outputs"]:
-        if (difference := output["largest_difference"]) is not None:
+        if output["compared"] and (difference := output["largest_difference"]) is not None:
             among = f"among values up to {output['largest_value']:.3g}"
             yield f"  {output['name']}: the largest difference is {difference:.3g}, {among}"
     if found["fault"]:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from poolsmith.npu import cost
 from poolsmith.npu.commands import Pair, Transfer, Wait
 from poolsmith.npu.program import Program
-from poolsmith.report.figures import drawing
+from poolsmith.report.figures import drawing, literal
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -39,7 +39,7 @@ def draw(program: Program, path: str | os.PathLike[str]) -> None:
         panels = figure.subplot_mosaic("TM;TL", width_ratios=(2, 3))
         x = program.inputs[0]
         title = f"{program.operator} of {x.dtype} {'x'.join(map(str, x.shape))}"
-        figure.suptitle(f"{title} on {program.chip.name}", size=14, wrap=True, parse_math=False)
+        figure.suptitle(literal(f"{title} on {program.chip.name}"), size=14, wrap=True)
         if program.tiles:
             _tiles(panels["T"], program)
             _memory(panels["M"], program)

@@ -15,7 +15,7 @@ from poolsmith.dialects.definition import Call, Definition
 from poolsmith.dialects.spelling import as_given
 from poolsmith.dialects.text import to_text
 from poolsmith.report.explanation import axis_name, axis_summary, has_divisors, listed, pool_of
-from poolsmith.report.figures import drawing
+from poolsmith.report.figures import drawing, literal
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -121,7 +121,7 @@ def draw(definition: Definition, call: Call, path: str | os.PathLike[str]) -> No
         widths = (1, 1.25) if planar else None
         panels = figure.subplot_mosaic(mosaic, height_ratios=rows, width_ratios=widths)
         title = f"{to_text(definition)}\n{call.shape} \N{RIGHTWARDS ARROW} {pool.output_shape}"
-        figure.suptitle(title, wrap=True, parse_math=False, fontsize=11)
+        figure.suptitle(literal(title), wrap=True, fontsize=11)
         figure.set_layout_engine("constrained", wspace=0.05, hspace=0.05, w_pad=0.1)
         for index, ruler in enumerate(rulers):
             _axis(panels[str(index)], pool, index, ruler)

@@ -89,7 +89,7 @@ def lower(
         )
     if isinstance(operation, Pool):
         # A rewrite is made of plain pools, whatever the file made of its own.
-        plain = written and replace(written, as_reduction=False)
+        plain = written and replace(written, as_reduction=False, in_rewrite=True)
         _refuse_lasting(check(operation, target, plain), target)
     graph, ahead = None, written.pad_ahead if written else None
     if dynamic:

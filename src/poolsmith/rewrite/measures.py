@@ -39,6 +39,12 @@ class Written:
     """The model's opset, if the node is a GlobalLpPool."""
     as_reduction: bool = False
     """Whether the node is a mean or a maximum over axes, and no pooling operator."""
+    across_channels: bool = False
+    """Whether those axes are the channels."""
+    minimum: bool = False
+    """Whether it is a minimum over axes, measured as the maximum of the negated cells."""
+    drops_axes: bool = False
+    """Whether it leaves those axes out, and its result reaches an output of the model so."""
     dynamic: frozenset[int] = frozenset()
     """The input's axes whose lengths the file leaves open."""
     zero_points: tuple[int, ...] | None = (0,)
@@ -68,6 +74,22 @@ class PoolMeasures:
     def channels(self) -> int:
         shape, axes = self.pool.shape, self.pool.axes
         return math.prod(shape[axis] for axis in range(1, len(shape)) if axis not in axes)
+
+    def thinnest(self) -> int:
+        kept = (n for axis, n in enumerate(self.pool.shape) if axis and axis not in self.pool.axes)
+        return min(kept, default=1)
+
+    def channels_last(self) -> bool | None:
+        """None unless the pooled axes are all but a batch and channels."""
+        rank = len(self.pool.shape)
+        usual = {tuple(range(2, rank)): False, tuple(range(1, rank - 1)): True}
+        return None if self.written.as_reduction else usual.get(self.pool.axes)
+
+    def flat_alignment(self) -> int | None:
+        if not self.written.drops_axes:
+            return None
+        is_vector = self.is_global() and not self.written.across_channels
+        return math.gcd(1024, self.channels()) if is_vector else 1
 
     def padding(self) -> str:
         if not self.padded:
@@ -201,6 +223,7 @@ MEASURES: dict[str, Measure[PoolMeasures]] = {
         DTYPE_NAMES,
         no_rule="another dtype gives other results",
     ),
+    "quantised": Measure("a quantised model", lambda s: not is_float(s.dtype), FLAG),
     "unscaled": Measure(
         "an integer tensor without a scale",
         PoolMeasures.unscaled,
@@ -230,6 +253,10 @@ MEASURES: dict[str, Measure[PoolMeasures]] = {
         no_rule="planes are split only for a limit on `size`",
     ),
     "size": Measure("the longest pooled axis", lambda s: max(w.size for w in s.pool.windows)),
+    "thinnest": Measure("the shortest axis that is not pooled", PoolMeasures.thinnest),
+    "windows": Measure(
+        "the number of windows", lambda s: math.prod(w.count for w in s.pool.windows)
+    ),
     "kernel": Measure("the kernel's longest side", lambda s: max(s.kernel)),
     "kernel_height": Measure("the kernel's height", lambda s: [1, *s.kernel][-2]),
     "kernel_width": Measure("the kernel's width", lambda s: s.kernel[-1]),
@@ -287,6 +314,19 @@ MEASURES: dict[str, Measure[PoolMeasures]] = {
     ),
     "as_reduction": Measure(
         "writing a pool as a Reduce operator", lambda s: s.written.as_reduction, FLAG
+    ),
+    "across_channels": Measure("pooling the channels", lambda s: s.written.across_channels, FLAG),
+    "minimum": Measure("a minimum", lambda s: s.written.minimum, FLAG),
+    "channels_last": Measure(
+        "having the channels last",
+        PoolMeasures.channels_last,
+        FLAG,
+        no_rule="only a transpose moves them",
+    ),
+    "flat_alignment": Measure(
+        "the power of two that divides an output vector's length",
+        PoolMeasures.flat_alignment,
+        no_rule="a rewrite would end in a reshape that the NPU does not run: keep the pooled axes",
     ),
     "in_rewrite": Measure("being part of a rewrite", lambda s: s.written.in_rewrite, FLAG),
     "storage_order": Measure("storage_order=1", lambda s: s.written.storage_order, FLAG),

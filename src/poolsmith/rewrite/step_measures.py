@@ -3,7 +3,7 @@
 import itertools
 import math
 
-from poolsmith.core.dtypes import DTYPE_NAMES, Shape
+from poolsmith.core.dtypes import DTYPE_NAMES, Shape, is_float
 from poolsmith.rewrite.graph import Graph, Node
 from poolsmith.rewrite.measures import FLAG, Measure
 from poolsmith.rewrite.steps import Concat, Pad, Power, Slice
@@ -78,6 +78,7 @@ def _as_images(shape: Shape) -> Shape:
 
 STEP_MEASURES: dict[str, Measure[StepMeasures]] = {
     "dtype": Measure("the dtype", lambda s: s.dtype.name, DTYPE_NAMES),
+    "quantised": Measure("a quantised model", lambda s: not is_float(s.dtype), FLAG),
     "dimensions": Measure("the number of axes", lambda s: max(map(len, s.shapes))),
     "size": Measure("the longest axis", lambda s: max(map(_longest, s.shapes))),
     "output_size": Measure("the output's longest axis", lambda s: _longest(s.output.shape)),

@@ -117,7 +117,7 @@ class Judge:
     """The vendor's compiler that can be asked about a target, and how to ask it."""
 
     compiler: str
-    """`rknn` or `vela`."""
+    """`rknn`, `vela` or `qnn`."""
     platform: str
     """The compiler's own name for the chip."""
     dtype: str | None = None
@@ -138,6 +138,10 @@ class Target:
     """What launching a step costs, in cells read."""
     newest_opset: int | None = None
     """The newest ONNX opset that its tools load."""
+    most_steps: int | None = None
+    """The length past which a rewrite of a model's pool does more harm than good."""
+    quantised: bool = False
+    """Whether floats are measured as part of a quantised model."""
     assumed: str | None = None
     """The dtype as which floats are measured: they are yet to be quantised."""
 
@@ -151,6 +155,8 @@ class Target:
         table, values = measures_of(step), dict[str, Measured | None]()
         if self.assumed and is_float(measures.dtype):
             values["dtype"] = self.assumed
+        if self.quantised:
+            values["quantised"] = True
 
         def value(condition: Condition) -> Measured | None:
             if condition.measure not in values:

@@ -17,7 +17,7 @@ from poolsmith.rewrite.target import POOL, Condition, Judge, Limit, Target, meas
 VERSION = 1
 FORMATS = ("onnx", "tflite", "paddle")
 
-_COMPILERS = ("rknn", "vela")
+_COMPILERS = ("rknn", "vela", "qnn")
 _FOLDER = Path(__file__).with_name("targets")
 _KEYS = (
     "version",
@@ -30,6 +30,7 @@ _KEYS = (
     "judge",
     "step_cost",
     "newest_opset",
+    "most_steps",
     "limit",
 )
 _LIMIT_KEYS = ("step", "measure", "max", "min", "allow", "when", "unless", "source", "confirmed")
@@ -98,6 +99,7 @@ def _target(table: dict[str, Any], stem: str) -> Target:
     formats = _typed(table, "formats", list, base.formats)
     steps = _typed(table, "steps", list, base.steps)
     opset = table.get("newest_opset", base.newest_opset)
+    most = table.get("most_steps", base.most_steps)
     return Target(
         _typed(table, "name", str, stem),
         _typed(table, "description", str, ""),
@@ -107,6 +109,7 @@ def _target(table: dict[str, Any], stem: str) -> Target:
         _judge(_typed(table, "judge", dict, {})) if "judge" in table else base.judge,
         checks.integer("step_cost", table.get("step_cost", base.step_cost), 0),
         None if opset is None else checks.integer("newest_opset", opset, 7),
+        None if most is None else checks.integer("most_steps", most),
     )
 
 

@@ -13,8 +13,8 @@ NETWORKS = sorted(LIGHT.glob("*.onnx"))
 TARGETS = [name for name in target_names() if "onnx" in load_target(name).formats]
 
 
-def test_there_are_nine_networks_and_twelve_targets():
-    assert (len(NETWORKS), len(TARGETS)) == (9, 12)
+def test_there_are_nine_networks_and_thirteen_targets():
+    assert (len(NETWORKS), len(TARGETS)) == (9, 13)
 
 
 @pytest.mark.parametrize("target", TARGETS)

@@ -64,8 +64,8 @@ def test_the_values_stay_and_a_second_pass_changes_nothing(target, opset, tmp_pa
     )
 
     left = [node for node in report["nodes"] if node["reason"]]
-    # These two cannot regroup a volume's axes, so some of its pools have no rewrite.
-    ranks = {5} if target in ("rk3566", "rk3568") else set()
+    # These three cannot regroup a volume's axes, so some of its pools have no rewrite.
+    ranks = {5} if target in ("rk3566", "rk3568", "rv1106") else set()
     assert {len(node["shape"]) for node in left} <= ranks, left
     onnx.checker.check_model(once, full_check=True)
     again = legalize(once, target, twice)["nodes"]

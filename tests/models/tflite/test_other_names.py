@@ -34,6 +34,8 @@ def reduction(path, kind, shape, axes, keep, dtype, scale=0.05):
         ((2, 12, 20, 40), [1, 2], False),
         ((1, 5, 30, 8), [2], True),
         ((1, 36, 40), [1], False),
+        ((1, 6, 5, 40), [3], True),
+        ((2, 6, 5, 40), [3], False),
     ],
 )
 @pytest.mark.parametrize(
@@ -60,5 +62,5 @@ def test_a_reduction_over_spatial_axes_is_a_pool(
 
 
 def test_a_mean_over_features_is_no_finding(tmp_path, small):
-    path, _ = reduction(tmp_path / "in.tflite", "MEAN", (1, 9, 9, 64), [3], True, "float32")
+    path, _ = reduction(tmp_path / "in.tflite", "MEAN", (1, 81, 64), [2], True, "float32")
     assert statuses(check(path, small)) == []

@@ -1,5 +1,6 @@
 """`--judge`: the vendor's compiler has the last word on each pool, and on its rewrite."""
 
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
@@ -11,8 +12,20 @@ from poolsmith.core.errors import PoolingError
 from poolsmith.models.checker import Checker, stand_ins
 from poolsmith.models.judges.asking import Asker, asking
 from poolsmith.models.model_file import ModelFile
+from poolsmith.models.pool_node import FOLDED_PAD
 from poolsmith.models.verdict import Ruling, Verdict
 from poolsmith.rewrite import Graph, Target
+
+
+def program(judge: object) -> Path:
+    """The judge as a shell would find it. A Path has lost any "./", so a file here comes first."""
+    if not isinstance(judge, str | os.PathLike):
+        raise PoolingError(f"judge: must be the path of a file, not {type(judge).__name__}")
+    here = None if isinstance(judge, str) else which(Path(judge).absolute())
+    if (found := here or which(judge)) is None:
+        raise PoolingError(f"the judge {judge} does not exist, or is not a program")
+    # Not resolved: an environment's Python is a link, and must be run by that name.
+    return Path(found).absolute()
 
 
 def judge_pools(
@@ -21,8 +34,6 @@ def judge_pools(
     """Ask about each kind of pool in the model, and overrule the checker."""
     if (judge := target.judge) is None:
         raise PoolingError(f"--judge: no vendor's compiler can be asked about {target.name}")
-    if which(python) is None:
-        raise PoolingError(f"the judge {python} does not exist, or is not a program")
     with ExitStack() as children:
 
         @cache
@@ -49,9 +60,14 @@ def _ruled(verdict: Verdict, checker: Checker, ask: Callable[[Graph | None], Rul
     before = ask(None)
     verdict = replace(verdict, rulings=(before,))
     if before.outcome == "npu" and not verdict.disputed:
+        folds = verdict.accepted and FOLDED_PAD in verdict.accepted.rules
+        if folds and (after := ask(verdict.graph)).outcome == "npu":
+            return replace(verdict, rulings=(before, after))
         remark = "the compiler takes it all the same" if verdict.breaches else None
         return replace(verdict, status="legal", graph=None, growth=None, reason=remark)
-    if verdict.status == "legal":
+    if verdict.accepted:
+        verdict = replace(verdict, status="rewritable")
+    elif verdict.status == "legal":
         verdict = checker.rewrite(verdict, stand_ins(node)[0])
     if verdict.status == "rewritable":
         after = ask(verdict.graph)

@@ -32,7 +32,9 @@ def data_files(model: onnx.ModelProto, source: Path) -> set[Path]:
 
 
 def data_path(output: Path) -> Path:
-    return output.with_name(f"{output.name}.data")
+    """Beside the real file, if the output is a link."""
+    real = Path(os.path.realpath(output))
+    return real.with_name(f"{real.name}.data")
 
 
 def load(tensor: onnx.TensorProto, source: Path) -> None:

@@ -12,9 +12,11 @@ from poolsmith.core.errors import PoolingError
 from poolsmith.dialects.frameworks.onnx import READINGS
 from poolsmith.models.checker import Checker
 from poolsmith.models.onnx import data, shapes, splice
+from poolsmith.models.onnx.conversion import at_opset
 from poolsmith.models.onnx.graphs import Found, inlined, nodes, opset_of, refuse_bloat
 from poolsmith.models.onnx.guard import refuse_harm
 from poolsmith.models.onnx.isolation import isolated
+from poolsmith.models.onnx.pads import PadRemover
 from poolsmith.models.onnx.pools import may_pool, pool_node_of
 from poolsmith.models.onnx.runtime import OnnxRuntime
 from poolsmith.models.onnx.stand_ins import stand_in
@@ -41,6 +43,7 @@ class OnnxFile:
             self._data_files = data.data_files(model, path)
             shapes.fix_inputs(model, fixed_inputs(options.shape, shapes.input_sizes(model)))
             self._found = _candidates(model)
+            self.quantised = any(found.node.op_type == "QuantizeLinear" for found in nodes(model))
             self._readings = [options.reading] if options.reading else self._distinct_readings()
             views = [self._read_as(name) for name in self._readings]
             pools = [_agreed(*(pool for pool, _ in same)) for same in zip(*views, strict=True)]
@@ -62,7 +65,8 @@ class OnnxFile:
             return []
         resolved = ir.from_proto(shapes.inferred(self._model, self._path, name)).graph.all_nodes()
         pairs = zip(self._found, filter(may_pool, resolved), strict=True)
-        return [(pool_node_of(found, node, self._opset), node) for found, node in pairs]
+        pads = PadRemover()
+        return [(pool_node_of(found, node, self._opset, pads), node) for found, node in pairs]
 
     def sources(self) -> list[Path]:
         return [self._path, *self._data_files]
@@ -71,15 +75,17 @@ class OnnxFile:
         return [output, data.data_path(output)] if self._data_files else [output]
 
     def narrowed(self, target: Target) -> Target:
-        return for_opset(target, self._opset)
+        return for_opset(target, self._opset_for(target))
+
+    def _opset_for(self, target: Target) -> int:
+        return min(self._opset, target.newest_opset or self._opset)
 
     def remarks(self, target: Target) -> list[str]:
-        newest = target.newest_opset
-        if newest is None or self._opset <= newest:
+        if (newest := self._opset_for(target)) == self._opset:
             return []
         return [
             f"the model has opset {self._opset}, but the tools for {target.name} load at most "
-            f"{newest}: export it with opset_version={newest} or lower"
+            f"{newest}, to which legalize converts it"
         ]
 
     def rehearse(self, pool_node: PoolNode, graph: Graph) -> Growth:
@@ -87,8 +93,12 @@ class OnnxFile:
 
     def isolated(self, number: int, graph: Graph | None, target: Target) -> bytes:
         pool, node = self.pool_nodes[number], self._resolved[number]
-        opset = min(self._opset, target.newest_opset or self._opset)
-        return bytes(isolated(pool, node, graph, opset).SerializeToString())
+        model = isolated(pool, node, graph, self._opset, quantised=self.quantised)
+        return bytes(self._loadable(model, target).SerializeToString())
+
+    def _loadable(self, model: onnx.ModelProto, target: Target) -> onnx.ModelProto:
+        opset = self._opset_for(target)
+        return model if opset == self._opset else at_opset(model, opset)
 
     def runtime(self) -> OnnxRuntime:
         return OnnxRuntime(self._model)
@@ -101,11 +111,15 @@ class OnnxFile:
             model = inlined(model, calls)
             found = _candidates(model)
             splice.OnnxSplicer(model, self._opset).replace_all(
-                (found[self._numbers[n]], graph, self.pool_nodes[n]) for n, graph in graphs.items()
+                [
+                    (found[self._numbers[n]], graph, self.pool_nodes[n])
+                    for n, graph in graphs.items()
+                ]
             )
             written = [self.pool_nodes[number].written for number in graphs]
             if any(w.ceil or w.auto_pad for w in written):
                 shapes.correct_declared(model, self._path, self._readings[-1])
+        if (model := self._loadable(model, checker.target)) is not self._model:
             refuse_harm(self._model, model, self._path, self._readings)
         data.save(model, self._path, output)
         return applied(verdicts)

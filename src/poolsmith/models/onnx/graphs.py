@@ -70,6 +70,13 @@ def nodes(model: onnx.ModelProto) -> list[Found]:
     return list(walk(model.graph, (), ()))
 
 
+def taken_names(model: onnx.ModelProto) -> Iterator[str]:
+    for graph in graphs(model.graph):
+        yield from (item.name for item in (*graph.input, *graph.initializer, *graph.value_info))
+        yield from (sparse.values.name for sparse in graph.sparse_initializer)
+        yield from (name for node in graph.node for name in (node.name, *node.output))
+
+
 def refuse_bloat(model: onnx.ModelProto) -> None:
     """Refuse functions that would expand past the limits, without expanding them."""
     functions = {(f.domain, f.name, f.overload): f for f in model.functions}

@@ -20,12 +20,16 @@ from poolsmith.rewrite.steps import PadPairs
 
 _OUTER_CHANNELS = 8
 _PADS_AS_INPUT = 11
+_ANY_SCALE = np.array(0.05, np.float32), np.array(128, np.uint8)
 
 
-def isolated(pool: PoolNode, node: ir.Node, graph: Graph | None, opset: int) -> onnx.ModelProto:
+def isolated(
+    pool: PoolNode, node: ir.Node, graph: Graph | None, opset: int, *, quantised: bool
+) -> onnx.ModelProto:
     """It lies between two 1x1 convolutions, since a compiler treats a model's edges apart.
 
-    A Pad that makes its input comes along, since a compiler folds that in.
+    A Pad that makes its input comes along, since a compiler folds that in. A float pool of a
+    `quantised` model gets a quantised input to the first convolution, which makes its model so too.
     """
     shape = [length or 1 for length in pool.shape or ()]
     described = pool.describe(tuple(shape), empty=0).output_shape
@@ -35,9 +39,14 @@ def isolated(pool: PoolNode, node: ir.Node, graph: Graph | None, opset: int) -> 
     unpadded = [length - sum(pair) for length, pair in zip(shape[2:], ahead, strict=True)]
     source = [shape[0], _OUTER_CHANNELS, *unpadded]
     chain.reshape(_as_planes(source), source)
+    if quantised and not pool.input_quant and pool.dtype == "float32":
+        chain.add("QuantizeLinear", *_ANY_SCALE)
+        chain.add("DequantizeLinear", *_ANY_SCALE)
     chain.convolve(_OUTER_CHANNELS, shape[1])
     chain.quantise(pool.input_quant, to_codes=True, to_floats=not on_codes)
     chain.pad(ahead, opset)
+    if any(map(any, ahead)) and not on_codes:
+        chain.quantise(pool.input_quant, to_codes=True, to_floats=True)
     place = len(chain.nodes)
     tensors = [None if v is None else ir.convenience.get_const_tensor(v) for v in node.inputs[1:]]
     alone = chain.add(node.op_type, *(None if t is None else t.numpy() for t in tensors))

@@ -1,15 +1,15 @@
 """Which ONNX nodes are pools, under whatever name, and what each one means."""
 
-from collections.abc import Sequence
+import math
 from dataclasses import replace
 from typing import Any
 
 import onnx
 import onnx_ir as ir
 
-from poolsmith.core.errors import PoolingError
-from poolsmith.core.quant import Quant
+from poolsmith.models.onnx.constants import integers, quant_of
 from poolsmith.models.onnx.graphs import Found, name_of
+from poolsmith.models.onnx.pads import PadAhead, PadRemover, folded, pad_ahead
 from poolsmith.models.onnx.stand_ins import RUNTIME_DOMAIN, WINDOWED
 from poolsmith.models.pool_node import PoolNode, as_reduction, sizes
 from poolsmith.rewrite import Written
@@ -17,12 +17,13 @@ from poolsmith.rewrite import Written
 QUANTISED = {"QLinearAveragePool": "AveragePool", "QLinearGlobalAveragePool": "GlobalAveragePool"}
 
 _STANDARD = (*WINDOWED, *(f"Global{name}" for name in WINDOWED), "MaxUnpool")
-_REDUCTIONS = {"ReduceMean": "avg", "ReduceMax": "max"}
+_REDUCTIONS = {"ReduceMean": "avg", "ReduceMax": "max", "ReduceMin": "min"}
 _CODE_TYPES = (ir.DataType.INT8, ir.DataType.UINT8, ir.DataType.INT16, ir.DataType.UINT16)
 _NORMALISATIONS = ("BatchNormalization", "InstanceNormalization")
 _MAKE_PLANES = ("Conv", "ConvTranspose", "QLinearConv", *_NORMALISATIONS, *_STANDARD)
 _MOVE_AXES = ("Transpose", "Reshape", "MatMul", "Gemm", "Einsum", "Gather", "Flatten")
-_FURTHEST_CLUE = 8  # nodes
+_TAKE_ANY_RANK = ("Gemm", "MatMul", "Reshape", "Unsqueeze", *_MAKE_PLANES)
+_FURTHEST_CLUE = 24  # nodes, of which a quantiser adds two to each
 
 
 def may_pool(node: onnx.NodeProto | ir.Node) -> bool:
@@ -30,10 +31,11 @@ def may_pool(node: onnx.NodeProto | ir.Node) -> bool:
     return "pool" in kind.lower() or kind in (*_REDUCTIONS, "RoiAlign", "ATen")
 
 
-def pool_node_of(found: Found, node: ir.Node, opset: int) -> PoolNode | None:
+def pool_node_of(found: Found, node: ir.Node, opset: int, pads: PadRemover) -> PoolNode | None:
     """`node` is the found one with its function's attributes and its shapes resolved."""
     x = node.inputs[0] if node.inputs else None
     attributes = {name: attribute.value for name, attribute in node.attributes.items()}
+    ahead = pad_ahead(node)
     pool = PoolNode(
         name_of(found.node),
         "/".join(found.scope),
@@ -43,7 +45,7 @@ def pool_node_of(found: Found, node: ir.Node, opset: int) -> PoolNode | None:
         None if x is None or x.shape is None else sizes(list(x.shape)),
         None if x is None or x.dtype is None else x.dtype.numpy().name,
         return_indices=any(y.uses() or y.is_graph_output() for y in node.outputs[1:]),
-        written=_written(node, attributes, opset),
+        written=_written(node, attributes, opset, ahead),
         unpools=node.op_type == "MaxUnpool",
         is_global="Global" in node.op_type,
     )
@@ -51,6 +53,8 @@ def pool_node_of(found: Found, node: ir.Node, opset: int) -> PoolNode | None:
     names = (found.node.name, found.node.doc_string, *found.node.input, *found.node.output)
     if meant and any(isinstance(name, bytes) for name in names):
         return replace(meant, unreadable="its names are not all UTF-8, which ONNX requires")
+    if meant and ahead and pads.way(found) and (other := folded(meant, ahead)):
+        return replace(meant, folded=other, after_infinity=ahead.value == -math.inf)
     return meant
 
 
@@ -72,8 +76,8 @@ def _meaning(pool: PoolNode, node: ir.Node) -> PoolNode | None:
 
 
 def _reduction(pool: PoolNode, node: ir.Node) -> PoolNode | None:
-    """The pool that a ReduceMean or ReduceMax is, if its axes are spatial."""
-    axes = pool.attributes.get("axes") or _integers(node.inputs[1:2])
+    """The pool that a reduction is, if its axes are spatial or are the channels of planes."""
+    axes = pool.attributes.get("axes") or integers(node.inputs[1:2])
     # Wider integers are sizes and ids; and an integer mean truncates, as no pool does.
     codes = node.op_type == "ReduceMax" and pool.dtype in ("int8", "uint8")
     if not axes or not (codes or "float" in (pool.dtype or "float")):
@@ -88,11 +92,26 @@ def _reduction(pool: PoolNode, node: ir.Node) -> PoolNode | None:
     # One axis, or the last of three, could as well be features: only a convolution's planes tell.
     first = chosen <= set(range(2, rank)) and (planes or len(chosen) == rank - 2 > 1)
     last = chosen == set(range(1, rank - 1)) and rank > 3 and not planes
-    if not (first or last):
+    # A layer norm takes a mean of features, but nothing takes their maximum.
+    across = chosen == {1} and (planes or (rank == 4 and node.op_type != "ReduceMean"))
+    if not (first or last or across):
         return None
     keeps = bool(pool.attributes.get("keepdims", 1))
     kind = _REDUCTIONS[node.op_type]
+    if not keeps and _leaves_as_it_is(node.outputs[0]):
+        pool = replace(pool, written=replace(pool.written, drops_axes=True))
     return _quantised(as_reduction(pool, kind, chosen, keeps, channels_last=last), node)
+
+
+def _leaves_as_it_is(value: ir.Value) -> bool:
+    """Whether a tensor's shape reaches an output. Elsewhere, compilers merge a Squeeze away."""
+    values = {value}
+    for _ in range(_FURTHEST_CLUE):
+        if any(v.is_graph_output() for v in values):
+            return True
+        readers = {n for v in values for n in v.consumers() if n.op_type not in _TAKE_ANY_RANK}
+        values = {y for reader in readers for y in reader.outputs}
+    return False
 
 
 def _holds_planes(value: ir.Value | None) -> bool:
@@ -116,7 +135,7 @@ def _keeps_channels(node: ir.Node) -> bool:
 
 def _on_codes(pool: PoolNode, node: ir.Node) -> PoolNode:
     """One of ONNX Runtime's own pools, which take their scales as inputs."""
-    source, result = _quant(node.inputs[1:3]), _quant(node.inputs[3:5])
+    source, result = quant_of(node.inputs[1:3]), quant_of(node.inputs[3:5])
     if source is None or result is None:
         return replace(pool, unreadable="its scales and zero points are not single constants")
     attributes = {name: v for name, v in pool.attributes.items() if name != "opset"}
@@ -134,7 +153,9 @@ def _on_codes(pool: PoolNode, node: ir.Node) -> PoolNode:
     )
 
 
-def _written(node: ir.Node, attributes: dict[str, Any], opset: int) -> Written:
+def _written(
+    node: ir.Node, attributes: dict[str, Any], opset: int, ahead: PadAhead | None
+) -> Written:
     automatic = attributes.get("auto_pad", "NOTSET") != "NOTSET"
     pads = () if automatic else attributes.get("pads", ())
     pairs = tuple(zip(pads[: len(pads) // 2], pads[len(pads) // 2 :], strict=False))
@@ -147,26 +168,8 @@ def _written(node: ir.Node, attributes: dict[str, Any], opset: int) -> Written:
         default_strides="kernel_shape" in attributes and "strides" not in attributes,
         excludes_padding=node.op_type.endswith("AveragePool")
         and not attributes.get("count_include_pad"),
-        pad_ahead=_pad_ahead(node.inputs[0]) if node.inputs else None,
+        pad_ahead=ahead and ahead.pairs[2:],
     )
-
-
-def _pad_ahead(x: ir.Value | None) -> tuple[tuple[int, int], ...] | None:
-    """What a constant Pad that makes `x` adds to each pooled axis: compilers fold it in."""
-    pad = None if x is None else x.producer()
-    if pad is None or (pad.domain, pad.op_type) != ("", "Pad") or any(pad.inputs[3:]):
-        return None
-    given = {name: attribute.value for name, attribute in pad.attributes.items()}
-    sides = given.get("pads") or _integers(pad.inputs[1:2])
-    if not sides or given.get("mode", "constant") != "constant":
-        return None
-    return tuple(zip(sides[2 : len(sides) // 2], sides[len(sides) // 2 + 2 :], strict=False))
-
-
-def _integers(operand: Sequence[ir.Value | None]) -> list[int] | None:
-    """An optional input's values, if they are constant."""
-    tensor = ir.convenience.get_const_tensor(operand[0]) if operand and operand[0] else None
-    return None if tensor is None else list(map(int, tensor.numpy().ravel()))
 
 
 def _quantised(pool: PoolNode, node: ir.Node) -> PoolNode:
@@ -179,22 +182,10 @@ def _quantised(pool: PoolNode, node: ir.Node) -> PoolNode:
     kinds = [(end.domain, end.op_type) for end in (before, after)]
     if kinds != [("", "DequantizeLinear"), ("", "QuantizeLinear")]:
         return pool
-    source, result = _quant(before.inputs[1:]), _quant(after.inputs[1:])
+    source, result = quant_of(before.inputs[1:]), quant_of(after.inputs[1:])
     if source is None or result is None or before.inputs[0] is None:
         return pool
     dtype = before.inputs[0].dtype
     if dtype is None or dtype not in _CODE_TYPES or dtype != after.outputs[0].dtype:
         return pool
     return replace(pool, dtype=dtype.numpy().name, input_quant=source, output_quant=result)
-
-
-def _quant(operands: Sequence[ir.Value | None]) -> Quant | None:
-    """A scale and zero point, if they are constants that serve the whole tensor."""
-    tensors = [ir.convenience.get_const_tensor(v) for v in operands if v is not None]
-    scalars = [t for t in tensors if t is not None and t.size == 1]
-    if not scalars or len(scalars) < len(tensors) or scalars[0].dtype != ir.DataType.FLOAT:
-        return None
-    try:
-        return Quant(*(tensor.numpy().item() for tensor in scalars))
-    except PoolingError:
-        return None

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-import numpy as np
 import onnx
 from onnx import helper
 
@@ -28,11 +28,11 @@ class OnnxRuntime:
             inputs[name] = shape, helper.tensor_dtype_to_np_dtype(types[name])
         self.inputs: Mapping[str, tuple[DynamicShape, DType]] = inputs
 
-    def run(self, path: Path, inputs: Mapping[str, Array]) -> dict[str, Array]:
+    def run(self, path: Path, inputs: Mapping[str, Array]) -> dict[str, Any]:
         options = self._library.SessionOptions()
         options.log_severity_level = 4  # what it logs, it also raises
         # Otherwise its own fusions would differ between the two models too.
         options.graph_optimization_level = self._library.GraphOptimizationLevel.ORT_DISABLE_ALL
         session = self._library.InferenceSession(path, options, ["CPUExecutionProvider"])
         outputs = zip(session.get_outputs(), session.run(None, dict(inputs)), strict=True)
-        return {v.name: y for v, y in outputs if isinstance(y, np.ndarray) and y.dtype != object}
+        return {value.name: y for value, y in outputs}

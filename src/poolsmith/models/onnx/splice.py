@@ -1,15 +1,16 @@
 """A proven graph, put in the place of one ONNX node."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import onnx
 from onnx import helper, numpy_helper
 
 from poolsmith.core.dtypes import Array
-from poolsmith.models.onnx.graphs import Found, graphs
+from poolsmith.models.onnx.graphs import Found, taken_names
+from poolsmith.models.onnx.pads import PadRemover, drop_unread
 from poolsmith.models.onnx.pools import QUANTISED
-from poolsmith.models.pool_node import FreshNames, PoolNode
+from poolsmith.models.pool_node import FOLDED_PAD, FreshNames, PoolNode
 from poolsmith.models.verdict import Growth
 from poolsmith.rewrite import Graph, emit_onnx
 from poolsmith.rewrite.onnx.ops import Ops
@@ -23,15 +24,12 @@ class OnnxSplicer:
 
     def __init__(self, model: onnx.ModelProto, opset: int) -> None:
         self._opset, self._constants_as_nodes = opset, model.ir_version < _FREE_INITIALIZERS
-        taken = []
-        for graph in graphs(model.graph):
-            taken += [item.name for item in (*graph.input, *graph.initializer, *graph.value_info)]
-            taken += [sparse.values.name for sparse in graph.sparse_initializer]
-            taken += [name for node in graph.node for name in (node.name, *node.output)]
-        self._names = FreshNames(taken)
+        self._model, self._names = model, FreshNames(taken_names(model))
 
-    def replace_all(self, rewrites: Iterable[tuple[Found, Graph, PoolNode]]) -> None:
+    def replace_all(self, rewrites: Sequence[tuple[Found, Graph, PoolNode]]) -> None:
         """Each graph's list of nodes is sorted once, since inserting into it costs its length."""
+        folding = (found for found, graph, _ in rewrites if FOLDED_PAD in graph.rules)
+        loose = PadRemover().bypass(folding, self._names)
         homes: dict[int, tuple[onnx.GraphProto, dict[tuple[str, ...], float]]] = {}
         for (old, home, *_), graph, pool_node in rewrites:
             assert isinstance(home, onnx.GraphProto)
@@ -39,13 +37,15 @@ class OnnxSplicer:
                 homes[id(home)] = home, {tuple(n.output): i for i, n in enumerate(home.node)}
             places = homes[id(home)][1]
             place = places[tuple(old.output)]
-            *others, last = self._written(old, home, graph, pool_node)
+            *others, last = self._written(old, home, graph, pool_node.rewritten_as(graph))
             old.CopyFrom(last)
             home.node.extend(others)
             places.update({tuple(node.output): place - 0.5 for node in others})
             places[tuple(last.output)] = place
         for home, places in homes.values():
             home.node.sort(key=lambda node, places=places: places[tuple(node.output)])
+        if loose:
+            drop_unread(self._model, loose)
 
     def _written(
         self, old: onnx.NodeProto, home: onnx.GraphProto, graph: Graph, pool_node: PoolNode
@@ -72,15 +72,20 @@ def rehearse(graph: Graph, pool_node: PoolNode, opset: int) -> Growth:
 
 
 def _emit(graph: Graph, pool_node: PoolNode, writer: "_Writer", x: str, opset: int) -> list[str]:
-    source, result, ops = pool_node.input_quant, pool_node.output_quant, Ops(writer, opset)
+    (source, result), ops = pool_node.quants, Ops(writer, opset)
     quant = (source, result) if source and result else None
     # These take and give codes themselves, with no nodes beside them to convert.
     own_scales, dtype = quant if pool_node.stored_as in QUANTISED else None, graph.inputs[0].dtype
     if own_scales:
         x = ops("DequantizeLinear", x, *ops.scales(own_scales[0], dtype))
+    if negates := pool_node.written.minimum:
+        x = ops.requantised(ops("Neg", x), quant[0], dtype) if quant else ops("Neg", x)
     y, *indices = emit_onnx(graph, writer, [x], opset, quant)
+    if negates:
+        y = ops("Neg", ops.requantised(y, quant[1], dtype) if quant else y)
     if axes := list(pool_node.dropped_axes):
-        y = ops.requantised(y, quant[1], dtype) if quant else y
+        last = pool_node.output_quant
+        y = ops.requantised(y, last, dtype) if quant and last else y
         y = ops("Squeeze", y, ops.constant(axes)) if opset >= 13 else ops("Squeeze", y, axes=axes)
     if own_scales:
         y = ops("QuantizeLinear", y, *ops.scales(own_scales[1], dtype))

@@ -26,7 +26,7 @@ _LARGEST_CODE = 127
 
 
 class PaddleFile:
-    format = "paddle"
+    format, quantised = "paddle", False
 
     def __init__(self, path: Path, options: Options) -> None:
         self._path, self._weights_path = path, path.with_suffix(".pdiparams")

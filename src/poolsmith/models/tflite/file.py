@@ -25,7 +25,7 @@ _NUMBERED_METADATA = ("OfflineMemoryAllocation", "model_control_dependencies")
 
 
 class TFLiteFile:
-    format = "tflite"
+    format, quantised = "tflite", False
 
     def __init__(self, path: Path, options: Options) -> None:
         self._path, self._assume = path, options.assume
@@ -55,6 +55,8 @@ class TFLiteFile:
                     f"the model's {text(entry.name)} metadata would no longer fit it: "
                     "legalize the model before the tool that adds this"
                 )
+        if pool_node.written.minimum:
+            raise PoolingError("a minimum is rewritten only in ONNX")
         found = next(found for found in self._pools if found.node.kind == pool_node.kind)
         before, after = (isolated(self._model, found, steps) for steps in (None, graph))
         added = len(flatbuffer.pack(after)) - len(flatbuffer.pack(before))

@@ -17,7 +17,9 @@ _TYPES = names(schema.TensorType)
 _PADDINGS = names(schema.Padding)
 _ACTIVATIONS = names(schema.ActivationFunctionType)
 _POOLS = ("MAX_POOL_2D", "AVERAGE_POOL_2D", "L2_POOL_2D")
-_REDUCTIONS = {"MEAN": "avg", "REDUCE_MAX": "max"}
+_REDUCTIONS = {"MEAN": "avg", "REDUCE_MAX": "max", "REDUCE_MIN": "min"}
+# A layer norm takes a mean from its input, and then the mean of the squares.
+_CENTRE, _SQUARE = ("SUB", "SQUARED_DIFFERENCE"), ("SQUARED_DIFFERENCE", "SQUARE", "POW")
 
 
 class Located(NamedTuple):
@@ -65,7 +67,7 @@ def _meaning(model: Any, found: Located) -> PoolNode | None:
 
 
 def _reduction(model: Any, found: Located) -> PoolNode | None:
-    """The pool that a MEAN or REDUCE_MAX is, if its axes are spatial."""
+    """The pool that a reduction is, if its axes are spatial or are the channels of planes."""
     subgraph, op, node = found
     tensor, rank = subgraph.tensors[op.inputs[1]], len(node.shape or ())
     stored = model.buffers[tensor.buffer].data
@@ -74,11 +76,23 @@ def _reduction(model: Any, found: Located) -> PoolNode | None:
         return None
     kind = np.dtype(_TYPES[tensor.type].lower()).newbyteorder("<")
     axes = {int(axis) % rank for axis in np.frombuffer(bytes(stored), kind)}
-    if not axes or not axes <= set(range(1, rank - 1)):
+    across = axes == {3} and rank == 4 and not _normalises(model, found)
+    if not (across or (axes and axes <= set(range(1, rank - 1)))):
         return None
     keeps = bool(op.builtinOptions and op.builtinOptions.keepDims)
     pool = as_reduction(node, _REDUCTIONS[node.operator], axes, keeps, channels_last=True)
     return replace(pool, rounds_apart=node.operator == "MEAN" and "int" in str(node.dtype))
+
+
+def _normalises(model: Any, found: Located) -> bool:
+    x, y = found.op.inputs[0], found.op.outputs[0]
+    for op in found.subgraph.operators if found.node.operator == "MEAN" else ():
+        if x in op.outputs or y in op.inputs:
+            kind = _OPERATORS.get(builtin_code(model.operatorCodes[op.opcodeIndex]))
+            squares = kind in _SQUARE or (kind == "MUL" and len(set(op.inputs)) == 1)
+            if kind in _CENTRE if y in op.inputs else squares:
+                return True
+    return False
 
 
 def _quantised(node: PoolNode, x: Any, y: Any) -> PoolNode:

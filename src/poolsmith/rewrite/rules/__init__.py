@@ -1,13 +1,24 @@
 """The rules. Each proposes graphs round smaller pools; none is trusted until it is proven."""
 
 from poolsmith.core.pool import Pool
-from poolsmith.rewrite.rules import arithmetic, borders, cascades, layouts, pieces, sampling, taps
+from poolsmith.rewrite.rules import (
+    arithmetic,
+    borders,
+    cascades,
+    channels,
+    layouts,
+    pieces,
+    sampling,
+    taps,
+)
 from poolsmith.rewrite.rules.proposal import BrokenLimits, Rule, rounds
 
 __all__ = ["NAMES", "rules_for"]
 
 _FIRST: dict[Rule, str] = {
     layouts.batch_and_channels: "batch and channels",
+    channels.as_rows: "channels as rows",
+    channels.by_halves: "channels by halves",
     borders.empty_windows: "empty windows",
     arithmetic.lp_as_average: "Lp as an average",
 }
@@ -39,13 +50,14 @@ _STAGED: dict[Rule, str] = {
     taps.tap_by_tap: "tap by tap",
     taps.depth_by_channels: "depth by channels",
 }
+_ON_CHANNELS: list[Rule] = [channels.as_rows, channels.by_halves, layouts.batch_and_channels]
 NAMES = _FIRST | _GENERAL | _STAGED
 
 
 def rules_for(pool: Pool, broken: BrokenLimits, *, exact: bool) -> list[Rule]:
     """The rules to try. Most take a usual layout and no empty window for granted."""
     if not layouts.has_batch_and_channels(pool):
-        return [layouts.batch_and_channels]
+        return [layouts.batch_and_channels] if not channels.are_pooled(pool) else _ON_CHANNELS
     if any(windows.empty() for windows in pool.windows):
         return [borders.empty_windows]
     if broken.include("reduction", "norm"):

@@ -1,6 +1,6 @@
 """Ask Rockchip's compiler about seeded pools, before and after `legalize`, and record its verdicts.
 
-python -m tests.vendors.rknn_probe PYTHON [--seed N] [--count N] [--record] [CHIP...]
+python -m tests.vendors.probe PYTHON [--seed N] [--count N] [--record] [CHIP...]
 
 PYTHON has rknn-toolkit2. The status is 1 if `check` agrees on under 95% of the pools, if any pool
 is made worse, or if under 90% of the failing maxima and averages are cured. The RV1106 takes no
@@ -19,10 +19,10 @@ import onnx
 
 import poolsmith.models
 from poolsmith.rewrite import load_target
-from tests.vendors.rknn_pools import model_of, pools
+from tests.vendors.seeded_pools import model_of, pools
 
 CHIPS = ("rk3588", "rk3576", "rk3566", "rk3568", "rv1106")
-VERDICTS = Path(__file__).with_name("rknn_verdicts.json")
+VERDICTS = Path(__file__).with_name("verdicts.json")
 _CHILD = Path(poolsmith.models.__file__).with_name("judges") / "rknn_child.py"
 _LETTERS = {"npu": "N", "cpu": "c", "errors": "e", "crashed": "x", "timeout": "t"}
 LEFT_ALONE = "-"
@@ -104,7 +104,7 @@ def main():
             record.setdefault(str(options.seed), {})[chip] = {"before": before, "after": after}
             VERDICTS.write_text(json.dumps(record, indent=1) + "\n")
     if "rk3588" in options.chips:
-        from tests.vendors.rknn_networks import NETWORKS  # it loads PyTorch
+        from tests.vendors.networks import NETWORKS  # it loads PyTorch
 
         _, before, after = probe(options.python, "rk3588", [make() for make in NETWORKS.values()])
         for name, first, second in zip(NETWORKS, before, after, strict=True):

@@ -104,14 +104,15 @@ def _ceil_is_clear(shape, attributes):
 
 def model_of(case):
     node = helper.make_node(case.operator, ["x"], ["y"], "pool", **case.attributes)
-    return between_convolutions([node], case.shape)
+    channels = 1 if 1 in case.attributes.get("axes", ()) else case.shape[1]
+    return between_convolutions([node], case.shape, channels)
 
 
-def between_convolutions(nodes, shape, constants=()):
+def between_convolutions(nodes, shape, result_channels, constants=()):
     """The nodes take x to y. The model's own edges are 4-D: others may need the CPU themselves."""
     batch, channels, *sizes = shape
     weights = np.random.default_rng(0).random((8, channels, *[1] * len(sizes)), np.float32) - 0.5
-    values = {"spread": weights.swapaxes(0, 1).copy(), "gather": weights}
+    values = {"spread": weights.swapaxes(0, 1).copy(), "gather": weights[:, :result_channels]}
     source, result, edge = "input", "output", [batch, 8, *sizes]
     first, last = [], []
     if len(sizes) != 2:
