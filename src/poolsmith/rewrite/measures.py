@@ -223,7 +223,12 @@ MEASURES: dict[str, Measure[PoolMeasures]] = {
         DTYPE_NAMES,
         no_rule="another dtype gives other results",
     ),
-    "quantised": Measure("a quantised model", lambda s: not is_float(s.dtype), FLAG),
+    "quantised": Measure(
+        "a quantised model",
+        lambda s: not is_float(s.dtype),
+        FLAG,
+        no_rule="no rule changes a model's types",
+    ),
     "unscaled": Measure(
         "an integer tensor without a scale",
         PoolMeasures.unscaled,
@@ -255,7 +260,9 @@ MEASURES: dict[str, Measure[PoolMeasures]] = {
     "size": Measure("the longest pooled axis", lambda s: max(w.size for w in s.pool.windows)),
     "thinnest": Measure("the shortest axis that is not pooled", PoolMeasures.thinnest),
     "windows": Measure(
-        "the number of windows", lambda s: math.prod(w.count for w in s.pool.windows)
+        "the number of windows",
+        lambda s: math.prod(w.count for w in s.pool.windows),
+        no_rule="each window is an output",
     ),
     "kernel": Measure("the kernel's longest side", lambda s: max(s.kernel)),
     "kernel_height": Measure("the kernel's height", lambda s: [1, *s.kernel][-2]),
