@@ -38,7 +38,7 @@ CASES = [
     ("trim", "tosa-8k", "max_pool(2)", (1, 2, 7, 7), "int8", SAME, 2),
     ("explicit padding", "tosa-8k", "avg_pool(3, 1, 1)", IMAGE, "int8", SAME, 2),
     ("explicit padding", "ethos-u55", tflite_pool("MAX", 5, 4), (1, 6, 6, 2), "int8", SAME, 2),
-    ("channels as rows", "rk3588", "global_max_pool(axis=1)", (1, 10, 4, 4), "int8", SAME, 3),
+    ("channels as rows", "rk3588", "global_max_pool(axis=1)", (1, 10, 4, 16), "int8", SAME, 3),
     ("channels as rows", "ethos-u55", "global_avg_pool(axis=3)", NHWC, "int8", SAME, 3),
     ("channels by halves", "rk3566", "global_max_pool(axis=1)", (1, 7, 4, 4), "float32", SAME, 9),
     ("constant map", STRICT, VALID_MEAN, IMAGE, "float32", ROUNDED, 2),
