@@ -5,8 +5,8 @@ import pytest
 from poolsmith.bench import scaling, suites
 from poolsmith.bench.charts import save_chart
 from poolsmith.bench.cold import from_cold
-from poolsmith.bench.machine import usable_cores
 from poolsmith.bench.settings import WrongValuesError
+from poolsmith.kernels.cpu.runtime.cores import usable_cores
 from tests.bench.small import QUICK, SMALL
 
 

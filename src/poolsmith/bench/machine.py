@@ -1,13 +1,15 @@
 """The hardware and the versions that a measurement was made with."""
 
-import os
 import platform
+import sys
 from contextlib import suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
 
 import poolsmith
+from poolsmith.kernels.cpu.runtime.caches import sysctl
+from poolsmith.kernels.cpu.runtime.cores import usable_cores
 from poolsmith.kernels.cpu.runtime.host import host
 
 _PACKAGES = (
@@ -43,13 +45,9 @@ def versions() -> dict[str, str]:
     return found
 
 
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
-
-
 def _cpu_name() -> str:
+    if sys.platform == "darwin":
+        return sysctl("machdep.cpu.brand_string").rstrip(b"\0").decode()
     with suppress(OSError):
         for line in Path("/proc/cpuinfo").read_text().splitlines():
             if line.startswith("model name"):

@@ -17,12 +17,12 @@ from poolsmith.bench.cold import from_cold, in_fresh_process, kernel_cache
 from poolsmith.bench.contest import check_ours, contest
 from poolsmith.bench.floor import Floor
 from poolsmith.bench.layers import Layer, read_layers
-from poolsmith.bench.machine import usable_cores
 from poolsmith.bench.settings import Settings
 from poolsmith.bench.standings import row_of
 from poolsmith.bench.tables import Column, Table
 from poolsmith.bench.timing import Timed, race
 from poolsmith.bench.workload import Workload
+from poolsmith.kernels.cpu.runtime.cores import usable_cores
 
 _NAME = Column("name", "layer")
 _OURS = Column("poolsmith", "poolsmith", "seconds")

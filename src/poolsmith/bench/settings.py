@@ -7,10 +7,10 @@ from typing import TypeVar
 
 from rich.progress import Progress
 
-from poolsmith.bench.machine import usable_cores
 from poolsmith.bench.timing import Effort
 from poolsmith.core import checks
 from poolsmith.core.errors import NoExactAnswerError, PoolingError, unknown
+from poolsmith.kernels.cpu.runtime.cores import usable_cores
 
 _Item = TypeVar("_Item")
 

@@ -2,6 +2,7 @@
 
 import gc
 import statistics
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ from poolsmith.kernels.cpu.runtime.background import background
 Timed: TypeAlias = Callable[[], object]
 
 # The system books other threads' CPU time on its tick, so a look must outlast the slowest tick.
-_IDLE_LOOK = 0.011
+_IDLE_LOOK = 0.017 if sys.platform == "win32" else 0.011
 _IDLE_PATIENCE = 10.0
 
 

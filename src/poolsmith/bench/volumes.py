@@ -51,7 +51,7 @@ _PYRAMID_LEVELS = 5
 
 # Each job runs in a fresh process. On Linux getrusage would report its parent's peak too.
 _CHILD = """
-import json, os, re, resource, sys, time
+import json, os, re, sys, time
 threads = int(os.environ["POOLSMITH_NUM_THREADS"])
 if hasattr(os, "sched_setaffinity"):  # codecs have threads of their own
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
@@ -61,7 +61,11 @@ start = time.perf_counter()
 seconds = time.perf_counter() - start
 if sys.platform == "linux":
     peak = 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
+elif sys.platform == "win32":
+    import psutil  # it comes with Dask
+    peak = psutil.Process().memory_info().peak_wset
 else:
+    import resource
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
 print(json.dumps(dict(seconds=seconds, peak=peak)))
 """
@@ -180,7 +184,7 @@ def _streamed(names: list[str], settings: Settings) -> Table:
     suffixes = dict.fromkeys(_STREAMED[name][0] for name in names)
     for volume in settings.track([_Volume(s, side) for s in suffixes for side in SIDES]):
         size = "small" if volume.side == SIDES[0] else "large"
-        with tempfile.TemporaryDirectory(prefix="poolsmith-") as folder:
+        with tempfile.TemporaryDirectory(prefix="poolsmith-", ignore_cleanup_errors=True) as folder:
             source = Path(folder, f"volume{volume.suffix}")
             volume.write(source)
             for name in (name for name in names if _STREAMED[name][0] == volume.suffix):
@@ -265,7 +269,7 @@ def _pyramids(names: list[str], settings: Settings) -> Table:
 
 def _pyramid_race(dtype: str, threads: int) -> dict[str, float]:
     volume = _Volume(".npy", round((PYRAMID_BYTES / np.dtype(dtype).itemsize) ** (1 / 3)), dtype)
-    with tempfile.TemporaryDirectory(prefix="poolsmith-") as folder:
+    with tempfile.TemporaryDirectory(prefix="poolsmith-", ignore_cleanup_errors=True) as folder:
         source, output = Path(folder, "volume.npy"), Path(folder, "pyramid.zarr")
         volume.write(source)
         with source.open("rb") as file:  # or the first to run would share the disk with this write

@@ -24,8 +24,9 @@ def command(
     triple: Annotated[
         str | None,
         typer.Option(
-            help="x86_64-linux-gnu, aarch64-linux-gnu, riscv64-linux-gnu, nvptx64-nvidia-cuda "
-            "or amdgcn-amd-amdhsa; by default this machine's."
+            help="Such as x86_64-linux-gnu, aarch64-linux-gnu, riscv64-linux-gnu, "
+            "x86_64-windows-msvc, arm64-apple-macos, nvptx64-nvidia-cuda or amdgcn-amd-amdhsa; "
+            "by default this machine's."
         ),
     ] = None,
     cpu: Annotated[

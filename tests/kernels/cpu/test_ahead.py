@@ -13,7 +13,7 @@ from poolsmith.api.operator import describe
 from poolsmith.cli.main import main
 from poolsmith.kernels.cpu.ahead.function import CFunction
 from poolsmith.kernels.cpu.ahead.triples import cross_machine
-from poolsmith.kernels.cpu.runtime import loader
+from poolsmith.kernels.cpu.runtime import host, loader
 from poolsmith.kernels.cpu.runtime.native import native
 from tests.kernels.cases import SUPPORTED, assert_same, is_exact, random_pool, random_values
 
@@ -185,3 +185,20 @@ def test_refusals(text, options, message, tmp_path, capsys):
     assert command_line(text, "--shape", "8,8", "-o", tmp_path / "out", *options) == 2
     assert message in capsys.readouterr().err
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize(
+    ("triple", "start"),
+    [
+        ("x86_64-pc-windows-msvc", b"\x64\x86"),
+        ("x86_64-w64-mingw32", b"\x64\x86"),
+        ("aarch64-windows", b"\x64\xaa"),
+        ("arm64-apple-darwin24.0.0", b"\xcf\xfa\xed\xfe\x0c"),
+        ("x86_64-apple-macos", b"\xcf\xfa\xed\xfe\x07"),
+        ("x86_64-conda-linux-gnu", b"\x7fELF"),
+    ],
+)
+def test_each_host_builds_for_itself_by_default(triple, start, tmp_path, monkeypatch):
+    monkeypatch.setattr(host, "DETECTED", host.DETECTED._replace(triple=triple))
+    assert not command_line("avg_pool(3, 2)", "--shape", "1,2,9,40", "-o", tmp_path)
+    assert (tmp_path / "pool.o").read_bytes().startswith(start)

@@ -51,6 +51,11 @@ class Machine(NamedTuple):
         """Whether a vector is two halves, between which lanes move slowly."""
         return self.is_x86 and self.vector_bits == 256
 
+    @property
+    def has_half_maximum(self) -> bool:
+        """Whether one instruction takes the maximum of float16 lanes, and propagates NaN."""
+        return self.is_arm and self.has("fullfp16")
+
     def masks_loads(self, bits: int) -> bool:
         return self.masks_stores or (self.has("avx2") and bits >= 32)
 

@@ -1,6 +1,8 @@
 """The processor that Python runs on."""
 
+import ctypes
 import os
+import sys
 
 from llvmlite import binding
 
@@ -9,6 +11,7 @@ from poolsmith.kernels.codegen.machine import Machine, native_bits
 from poolsmith.kernels.cpu.runtime.caches import detected_caches
 
 _WIDTHS = ("128", "256", "512")
+_HARDWARE_CAPABILITIES, _VECTORS_OF_HALVES = 16, 1 << 10  # Linux's AT_HWCAP, and HWCAP_ASIMDHP
 
 
 def _detect() -> Machine:
@@ -20,7 +23,18 @@ def _detect() -> Machine:
         features = ""
     cpu = binding.get_host_cpu_name()
     triple = binding.get_process_triple()
-    return Machine(triple, cpu, features, native_bits(features), caches=detected_caches())
+    machine = Machine(triple, cpu, features, native_bits(features), caches=detected_caches())
+    if machine.is_arm and _computes_in_halves():
+        return machine._replace(features=f"{features},+fullfp16".lstrip(","))
+    return machine
+
+
+def _computes_in_halves() -> bool:
+    """LLVM leaves this out of an Arm's features. macOS runs on no Arm without it."""
+    if sys.platform == "linux":
+        capabilities = ctypes.CDLL(None).getauxval(ctypes.c_ulong(_HARDWARE_CAPABILITIES))
+        return bool(capabilities & _VECTORS_OF_HALVES)
+    return sys.platform == "darwin"
 
 
 DETECTED = _detect()  # at import: it would be a quarter of a first call

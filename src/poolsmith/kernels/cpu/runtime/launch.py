@@ -172,10 +172,13 @@ class Launch:
 
 
 class RetryingLaunch(Launch):
-    """Runs a fast kernel, and a safe one instead if that reports, as on meeting a NaN."""
+    """Runs a fast kernel, and a safe one instead if that reports, as on meeting a NaN.
+
+    Where the processor's flag for that is not kept, only the safe one runs.
+    """
 
     def __init__(self, fast: Source, safe: Source, machine: Machine, work: Work) -> None:
-        super().__init__(fast, machine, work)
+        super().__init__(fast if native().flags_nan else safe, machine, work)
         self._safe_source = safe
         self._settled = SPECIALISE != "when hot"
         self._safe: Launch | None = None

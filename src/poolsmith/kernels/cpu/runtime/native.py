@@ -15,7 +15,7 @@ from poolsmith.core.dtypes import Array
 from poolsmith.kernels import store
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.machine import Machine
-from poolsmith.kernels.codegen.vector import I32, I64, Int, Value, larger, llvm_type, select
+from poolsmith.kernels.codegen.vector import F32, I32, I64, Int, Value, larger, llvm_type, select
 from poolsmith.kernels.cpu.runtime.cpython import builtin, c_function
 from poolsmith.kernels.cpu.runtime.host import DETECTED
 from poolsmith.kernels.cpu.runtime.loader import Loaded, llvm_lock, object_code
@@ -42,9 +42,10 @@ _FLOAT_MODE_WORDS = 16  # room for any C library's fenv_t
 
 MAILBOX_BYTES = 128  # each worker's mailbox has cache lines of its own
 _BUSY, _WORK, _JOB = 0, 8, 16  # byte offsets in the team's first mailbox, which is the caller's
-_STATE, MAILBOX_LOCK = 0, 8  # byte offsets in a worker's
+_STATE, MAILBOX_LOCK, MAILBOX_SPINS = 0, 8, 16  # byte offsets in a worker's
 _IDLE, _ASLEEP, _OFFERED, _RUNNING = range(4)
-_SPINS = 5000  # some hundred microseconds: enough to bridge the gap between two calls
+_INVALID_OPERATION, _ITS_TRAP_MASK = 1, 0x80  # in x86's MXCSR register
+_WHOLE_SYSTEM = 15  # the scope of an Arm barrier
 
 _IMPORTS = (
     "PyBool_FromLong",
@@ -79,6 +80,10 @@ class Native(NamedTuple):
     serve: int
     """The address of a worker's loop, which takes its mailbox."""
     mailboxes: int
+    spin: Callable[[int], int]
+    """`spin(n)` takes as long as n turns of a worker that waits."""
+    flags_nan: bool
+    """Whether a maximum that meets a NaN raises x86's flag. Valgrind and some emulators drop it."""
 
 
 _native: Native | None = None
@@ -102,7 +107,11 @@ def _load(machine: Machine) -> Native:
     # Workers may still be spinning at exit, so their code and memory must never be freed.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(loaded))
     functions = builtin(loaded, "run"), builtin(loaded, "shortcut")
-    return Native(*functions, *map(loaded.address, ("launch", "serve", "team")))
+    launcher, serve, mailboxes = map(loaded.address, ("launch", "serve", "team"))
+    nans = ctypes.create_string_buffer(b"\xff" * 2 * LINE)
+    flags_nan = bool(loaded.function("probe", ctypes.c_void_p)(nans))
+    spin = loaded.function("spin", ctypes.c_int64)
+    return Native(*functions, launcher, serve, mailboxes, spin, flags_nan)
 
 
 def _module(machine: Machine) -> ir.Module:
@@ -116,6 +125,9 @@ def _module(machine: Machine) -> ir.Module:
     serve, launch = Code(module, machine, "serve", 1), Code(module, machine, "launch", 4)
     _emit_serve(serve, _address(serve, "team"))
     _emit_launch(launch, _address(launch, "team"))
+    spin = Code(module, machine, "spin", 1, returns=True)
+    _emit_spin(spin, _address(spin, "team"))
+    _emit_probe(Code(module, machine, "probe", 1, returns=True))
     _emit_share(Code(module, machine, "share", 1))
     _emit_run(Code(module, machine, "run", 3, returns=True))
     _emit_shortcut(Code(module, machine, "shortcut", 3, returns=True))
@@ -230,12 +242,44 @@ def _emit_share(code: Code) -> None:
 def _pause(code: Code) -> None:
     if code.machine.is_x86:
         code.intrinsic("llvm.x86.sse2.pause")
+    elif code.machine.is_arm:  # its `yield` does nothing on a core with one thread
+        code.intrinsic("llvm.aarch64.isb", code.value(_WHOLE_SYSTEM, I32).node)
+
+
+def _emit_spin(code: Code, team: Value) -> None:
+    """Turns that cost what an idle worker's do, to be timed."""
+    for _ in code.loop(0, code.arguments[0]):
+        code.load_atomic(team + _BUSY)
+        _pause(code)
+    code.finish(0)
+
+
+def _emit_probe(code: Code) -> None:
+    """Whether a maximum of the two vectors at an address raises the invalid-operation flag."""
+    if not code.machine.is_x86:
+        return code.finish(0)
+    (vectors,), word, lanes = code.arguments, code.stack(1), code.machine.vector_bits // 32
+
+    def status() -> Value:
+        code.intrinsic("llvm.x86.sse.stmxcsr", code.pointer(word))
+        return code.load(word, I32)
+
+    def set_status(value: Value) -> None:
+        code.store(word, value)
+        code.intrinsic("llvm.x86.sse.ldmxcsr", code.pointer(word))
+
+    saved = status()
+    set_status(saved & ~_INVALID_OPERATION | _ITS_TRAP_MASK)
+    code.store(vectors, larger(*(code.load(vectors + n * LINE, F32, lanes) for n in (0, 1))))
+    raised = status() & _INVALID_OPERATION
+    set_status(saved)
+    return code.finish(raised)
 
 
 def _emit_serve(code: Code, team: Value) -> None:
     """A worker's life: take offered jobs, spin for a while after each, then sleep."""
     (mailbox,) = code.arguments
-    state = mailbox + _STATE
+    state, most_spins = mailbox + _STATE, code.load(mailbox + MAILBOX_SPINS)
 
     def work() -> None:
         code.call(code.load(team + _WORK), code.load(team + _JOB))
@@ -246,7 +290,7 @@ def _emit_serve(code: Code, team: Value) -> None:
 
     def turn(carried: State) -> tuple[bool, State]:
         (spins,) = carried
-        offered, tired = code.load_atomic(state).equals(_OFFERED), spins >= _SPINS
+        offered, tired = code.load_atomic(state).equals(_OFFERED), spins >= most_spins
         code.branch(offered, lambda: code.branch(code.swap_if(state, _OFFERED, _RUNNING), work))
         code.branch(tired, lambda: code.branch(code.swap_if(state, _IDLE, _ASLEEP), sleep))
         _pause(code)

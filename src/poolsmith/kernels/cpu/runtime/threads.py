@@ -7,12 +7,24 @@ such as PyTorch can lend its own team instead of competing with ours.
 import ctypes
 import os
 import threading
+import timeit
 from contextlib import AbstractContextManager
+from functools import cache, partial
 
 from poolsmith.core import checks
 from poolsmith.core.errors import PoolingError
+from poolsmith.kernels.cpu.runtime.cores import usable_cores
 from poolsmith.kernels.cpu.runtime.cpython import c_function
-from poolsmith.kernels.cpu.runtime.native import MAILBOX_BYTES, MAILBOX_LOCK, MOST_THREADS, native
+from poolsmith.kernels.cpu.runtime.native import (
+    MAILBOX_BYTES,
+    MAILBOX_LOCK,
+    MAILBOX_SPINS,
+    MOST_THREADS,
+    native,
+)
+
+_SPIN_SECONDS = 1.5e-4  # enough to bridge the gap between two calls
+_TIMED_SPINS = 1000
 
 
 class _Choice(threading.local):
@@ -25,7 +37,11 @@ _count = 0
 
 
 def get_num_threads() -> int:
-    """The most threads that a call uses: by default POOLSMITH_NUM_THREADS, or the usable cores."""
+    """The most threads that a call uses.
+
+    By default POOLSMITH_NUM_THREADS, or else the usable cores, within a container's CPU quota
+    and OMP_NUM_THREADS.
+    """
     if not _count:
         set_num_threads(_default_count())
     return _count
@@ -47,8 +63,10 @@ def _default_count() -> int:
                 f"POOLSMITH_NUM_THREADS={text!r}: must be an integer from 1 to {MOST_THREADS}"
             )
         return int(text)
-    usable = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(usable or 1, MOST_THREADS)
+    # Dask, joblib and batch systems set this for their workers. It may list nested levels.
+    allowed = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    most = int(allowed) if allowed.isdecimal() else 0
+    return min(usable_cores(), most or MOST_THREADS, MOST_THREADS)
 
 
 class threading_as(AbstractContextManager[None]):
@@ -63,6 +81,13 @@ class threading_as(AbstractContextManager[None]):
 
     def __exit__(self, *_: object) -> None:
         choice.count, choice.launcher = self._saved
+
+
+@cache
+def spins_before_sleep() -> int:
+    """Measured, because a pause takes from under 1 ns to over 40, by the processor."""
+    seconds = min(timeit.repeat(partial(native().spin, _TIMED_SPINS), number=1, repeat=3))
+    return int(_SPIN_SECONDS * _TIMED_SPINS / max(seconds, 1e-7))
 
 
 class _Team:
@@ -91,6 +116,7 @@ class _Team:
         lock = ctypes.CFUNCTYPE(word)(c_function("PyThread_allocate_lock"))()
         ctypes.CFUNCTYPE(None, word, word)(c_function("PyThread_acquire_lock"))(lock, 1)
         word.from_address(mailbox + MAILBOX_LOCK).value = lock
+        word.from_address(mailbox + MAILBOX_SPINS).value = spins_before_sleep()
         # Counted first: after Ctrl-C between these steps, no mailbox may get a second worker. If
         # it gets none, as when the system refuses a thread, offers to it are simply withdrawn.
         self._size += 1
