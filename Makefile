@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint lowest bench vendors
+.PHONY: demo quick test lint lowest platforms bench vendors
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -26,6 +26,13 @@ lowest: .vendors/lowest/.installed
 	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $(@D)/pins.txt \
 	    --editable ".[onnx,tflite,dask,ome,plot,cuda]" pytest
 	touch $@
+
+# The built wheel on Windows, AArch64, Apple's object format and the newest CPython. ONLY=windows
+# picks one. A platform that cannot be set up is skipped with the reason, unless CI is set.
+platforms: $(VENV)/.dev
+	rm -rf .vendors/platforms/wheel
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir .vendors/platforms/wheel .
+	$(BIN)/pytest -q -rsP -n 2 --maxschedchunk 1 -k "$(ONLY)" tests/platforms/test_elsewhere.py
 
 bench: $(VENV)/.dev
 	$(BIN)/poolsmith bench --threads 1

@@ -1,14 +1,42 @@
-import atexit
 import os
 import shutil
 import sys
 import tempfile
+from functools import partial
+
+import pytest
 
 # Both runtimes report usage over the network unless told not to.
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino.tools.ovc"] = None
 
-# The tests and their child processes share a kernel cache that starts empty, and is not the user's.
-if "PYTEST_XDIST_WORKER" not in os.environ:
-    os.environ["POOLSMITH_CACHE_DIR"] = tempfile.mkdtemp(prefix="poolsmith-tests-")
-    atexit.register(shutil.rmtree, os.environ["POOLSMITH_CACHE_DIR"], ignore_errors=True)
+FRAMEWORKS = {
+    *("torch", "jax", "tensorflow", "onnx", "onnx_ir", "onnxruntime", "openvino", "ai_edge_litert"),
+    *("dask", "distributed", "xarray", "zarr", "ngff_zarr", "rasterio", "pandas", "astropy"),
+    *("scipy", "skimage", "cv2", "matplotlib", "numbagg", "polars", "ethosu", "cuda"),
+}
+
+
+class SkipInsteadOfImporting:
+    @staticmethod
+    def find_spec(name, *_):
+        if name in FRAMEWORKS:
+            pytest.skip(f"--quick imports no {name}", allow_module_level=True)
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--quick",
+        action="store_true",
+        help="keep compiled kernels between runs, and skip whatever imports a large framework",
+    )
+
+
+def pytest_configure(config):
+    """The tests and their child processes share a kernel cache that is not the user's."""
+    if config.getoption("--quick"):
+        sys.meta_path.insert(0, SkipInsteadOfImporting)
+        os.environ["POOLSMITH_CACHE_DIR"] = str(config.rootpath / "build" / "kernels")
+    elif "PYTEST_XDIST_WORKER" not in os.environ:
+        os.environ["POOLSMITH_CACHE_DIR"] = empty = tempfile.mkdtemp(prefix="poolsmith-tests-")
+        config.add_cleanup(partial(shutil.rmtree, empty, ignore_errors=True))

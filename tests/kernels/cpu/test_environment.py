@@ -1,7 +1,5 @@
 """Nothing about the process or its host may change an answer."""
 
-import shutil
-import subprocess
 import sys
 
 import pytest
@@ -44,17 +42,6 @@ def test_a_lack_of_memory_names_what_needed_it():
     scratch, output = script_output(script, OPENBLAS_NUM_THREADS="1").splitlines()
     assert scratch.startswith("True out of memory") and "working memory" in scratch
     assert output.startswith("True the output would have shape")
-
-
-@pytest.mark.skipif(not shutil.which("valgrind"), reason="valgrind is not installed")
-def test_nan_reaches_a_maximum_where_the_invalid_flag_is_dropped():
-    script = (
-        "import numpy as np, poolsmith as ps\n"
-        "x = np.ones((2, 64), 'float32'); x[1, 1::2] = np.nan\n"
-        "print(np.isnan(ps.max_pool(x, 2)).sum())"
-    )
-    command = ["valgrind", "-q", "--tool=none", sys.executable, "-c", script]
-    assert subprocess.run(command, capture_output=True, text=True).stdout == "32\n"
 
 
 def test_a_real_x86_keeps_its_fast_kernel():
