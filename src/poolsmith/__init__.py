@@ -14,10 +14,11 @@ from poolsmith.api.functions import (
     max_pool,
     max_unpool,
     min_pool,
-    mode_pool,
     sum_pool,
 )
 from poolsmith.api.operator import Operator, operator, parse
+from poolsmith.api.statistics import median_pool, mode_pool, quantile_pool, std_pool, var_pool
+from poolsmith.api.weighing import area_pool, weighted_pool
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.quant import Quant
 from poolsmith.kernels import get_num_threads, set_num_threads
@@ -30,6 +31,7 @@ __all__ = [
     "Quant",
     "adaptive_avg_pool",
     "adaptive_max_pool",
+    "area_pool",
     "avg_pool",
     "get_num_threads",
     "global_avg_pool",
@@ -37,12 +39,17 @@ __all__ = [
     "lp_pool",
     "max_pool",
     "max_unpool",
+    "median_pool",
     "min_pool",
     "mode_pool",
     "operator",
     "parse",
+    "quantile_pool",
     "set_num_threads",
+    "std_pool",
     "sum_pool",
+    "var_pool",
+    "weighted_pool",
 ]
 
 # Pickles and tracebacks then hold the names that will last.

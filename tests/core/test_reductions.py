@@ -18,6 +18,7 @@ from poolsmith.core.dtypes import finite_range, is_float
 from poolsmith.core.operations import Gradient, Mask
 from poolsmith.core.pool import Numbering, Pool
 from poolsmith.core.reductions import (
+    JOINT,
     LARGER,
     SMALLER,
     SUM,
@@ -32,6 +33,7 @@ from poolsmith.core.reductions import (
     Reduction,
     Skipping,
     Sum,
+    Variance,
 )
 from poolsmith.core.windows import sliding
 from poolsmith.dialects.definition import Call, Definition
@@ -54,8 +56,8 @@ class Total(Reduction):
 class Energy(Reduction):
     name, merges, divides = "energy", (SUM,), True
 
-    def lift(self, cells, power):
-        return (power(cells, 2),)
+    def lift(self, cells, maths):
+        return (maths.power(cells, 2),)
 
 
 class Peak(Reduction):
@@ -63,7 +65,7 @@ class Peak(Reduction):
 
     name, merges = "peak", (LARGER,)
 
-    def lift(self, cells, power):
+    def lift(self, cells, maths):
         return (abs(cells),)
 
 
@@ -72,11 +74,28 @@ class Spread(Reduction):
 
     name, merges = "spread", (LARGER, SMALLER)
 
-    def lift(self, cells, power):
+    def lift(self, cells, maths):
         return cells, cells
 
-    def finish(self, fields, divisor, scale, power):
+    def finish(self, fields, divisor, scale, maths):
         return (fields[0] - fields[1]) * scale
+
+
+class Scatter(Reduction):
+    """Three fields that merge jointly: a count, a mean, and the squares about it."""
+
+    name, merges = "made-up variance", (JOINT,) * 3
+
+    def lift(self, cells, maths):
+        return 1, cells, 0
+
+    def merge(self, a, b, maths):
+        count, gap = a[0] + b[0], b[1] - a[1]
+        share = b[0] / maths.where(count > 0, count, 1)
+        return count, a[1] + gap * share, a[2] + b[2] + gap * gap * a[0] * share
+
+    def finish(self, fields, divisor, scale, maths):
+        return fields[2] / fields[0]
 
 
 class Median(Reduction):
@@ -97,6 +116,7 @@ MADE_UP = {
     Energy(): lambda cells: (cells**2).mean(WINDOW),
     Peak(): lambda cells: abs(cells).max(WINDOW),
     Spread(): lambda cells: np.ptp(cells, WINDOW),
+    Scatter(): lambda cells: cells.var(WINDOW),
     Median(): lambda cells: np.median(cells, WINDOW),
 }
 
@@ -109,6 +129,7 @@ NODATA = 3
 GAPS = Missing(nan=False, value=NODATA)
 FORWARD_ONLY = {
     Min(): lambda cells: cells.min(WINDOW),
+    Variance(): lambda cells: cells.var(WINDOW),
     Sum(): lambda cells: cells.sum(WINDOW),
     MeanAs(np.dtype("float64")): lambda cells: cells.mean(WINDOW),
     Magnitude(): lambda cells: abs(cells).max(WINDOW),
@@ -142,7 +163,10 @@ def oracle(reduction, x):
     cells = sliding_window_view(x.astype(float), (KERNEL, KERNEL), (2, 3))[:, :, ::STRIDE, ::STRIDE]
     y = ORACLES[reduction](cells)
     dtype = reduction.result_type(x.dtype)
-    return y if is_float(dtype) else np.clip(np.rint(y), *finite_range(dtype))
+    if is_float(dtype):
+        return y
+    stepped = reduction.is_average and reduction.missing is not None  # no window is all gaps
+    return np.clip(np.rint(y), *finite_range(dtype)) + stepped * (np.rint(y) == NODATA)
 
 
 @dataclass(frozen=True)
@@ -200,14 +224,25 @@ def step_of(reduction, **rest):
 
 # Each reader, its dtypes, and the reductions that it must answer.
 PLAIN, ALL = (Max, Mean), (Max, Mean, Norm)
-COMPILED = (*ALL, Min, Sum, MeanAs, Mode, Skipping, Magnitude, Total, Energy, Lowest, Peak)
+COMPILED = (
+    *ALL,
+    Min,
+    Sum,
+    MeanAs,
+    Mode,
+    Skipping,
+    Magnitude,
+    Total,
+    Energy,
+    Lowest,
+    Peak,
+    Spread,
+    Scatter,
+    Variance,
+)
 BOTH = ("float32", "int8")
 READERS = {
-    "reference": (
-        lambda pool, x: reference.run(pool, x)[0],
-        BOTH,
-        (*COMPILED, Spread),
-    ),
+    "reference": (lambda pool, x: reference.run(pool, x)[0], BOTH, COMPILED),
     "kernels": (lambda pool, x: kernels.run(pool, x)[0], BOTH, COMPILED),
     "dask, gathering": (lambda pool, x: on_dask(pool, x, 9), BOTH, COMPILED),
     "dask, in a tree": (lambda pool, x: on_dask(pool, x, 2), BOTH, COMPILED),
@@ -269,7 +304,7 @@ def test_readers_that_list_their_reductions_refuse_any_other(read, reduction):
         read(pool_of(reduction))
 
 
-@pytest.mark.parametrize("reduction", [Spread(), Mode()], ids=repr)
+@pytest.mark.parametrize("reduction", [Median(), Mode()], ids=repr)
 def test_ahead_of_time_code_refuses_what_has_no_window_kernel(reduction):
     with pytest.raises(ps.PoolingError, match=f"the {reduction.name} reduction"):
         CFunction(pool_of(reduction), cross_machine(None, None), "pool")

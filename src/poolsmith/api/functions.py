@@ -1,63 +1,29 @@
 """The array functions. Each is the `array` dialect's operator of the same name."""
 
-import marshal
 from typing import Any, Literal, Unpack, overload
 
-from poolsmith.api import intake
 from poolsmith.api.hints import (
     AnArray,
     AverageOptions,
     Axes,
     Input,
+    Kernel,
     Options,
     OutputSize,
     Padding,
+    PadMode,
     PerAxis,
     WindowOptions,
 )
-from poolsmith.api.operator import Operator, call_on
-from poolsmith.core.cache import BoundedCache
+from poolsmith.api.named import array_operator
+from poolsmith.api.operator import call_on
 from poolsmith.core.dtypes import Array
-from poolsmith.dialects.registry import define, operators
-
-operators("array")  # loaded with the package, so that a first call need not wait for it
-
-_operators: BoundedCache[tuple[str, bytes | str], Operator] = BoundedCache(1024)
-
-
-def _operator(name: str, names: str, values: tuple[Any, ...]) -> Operator:
-    """`names` are those of the attributes, with spaces between. A dict would be slower.
-
-    A tiny pool spends much of its time here. `marshal` is the quickest key that takes lists, and
-    tells 2 from 2.0 and 1 from True inside them.
-    """
-    try:
-        return _operators[name, marshal.dumps(values, 2)]
-    except (KeyError, ValueError):
-        pass
-    # It takes no dtype, and would take NumPy's numbers for mere bytes.
-    key = name, marshal.dumps(values, 2) if _is_literal(values) else _in_full(values)
-    if (op := _operators.get(key)) is None:
-        attributes = dict(zip(names.split(), map(intake.type_name, values), strict=True))
-        op = _operators.add(key, Operator(define("array", name, (), attributes)))
-    return op
-
-
-def _in_full(values: tuple[Any, ...]) -> str:
-    """An array's own `repr` rounds its numbers."""
-    return repr([value.tolist() if hasattr(type(value), "tolist") else value for value in values])
-
-
-def _is_literal(value: Any) -> bool:
-    if type(value) in (tuple, list):
-        return all(map(_is_literal, value))
-    return value is None or type(value) in (int, bool, float, str)
 
 
 @overload
 def max_pool(
     x: Input[AnArray],
-    kernel: PerAxis,
+    kernel: Kernel,
     stride: PerAxis | None = ...,
     padding: Padding = ...,
     *,
@@ -67,7 +33,7 @@ def max_pool(
 @overload
 def max_pool(
     x: Input[AnArray],
-    kernel: PerAxis,
+    kernel: Kernel,
     stride: PerAxis | None = ...,
     padding: Padding = ...,
     *,
@@ -77,7 +43,7 @@ def max_pool(
 @overload
 def max_pool(
     x: Input[AnArray],
-    kernel: PerAxis,
+    kernel: Kernel,
     stride: PerAxis | None = ...,
     padding: Padding = ...,
     *,
@@ -86,12 +52,14 @@ def max_pool(
 ) -> AnArray | tuple[AnArray, AnArray]: ...
 def max_pool(
     x: Input[AnArray],
-    kernel: PerAxis,
+    kernel: Kernel,
     stride: PerAxis | None = None,
     padding: Padding = 0,
     *,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    pad_mode: PadMode | None = None,
+    min_count: int | None = None,
     return_indices: bool = False,
     skipna: bool = False,
     nodata: float | None = None,
@@ -101,15 +69,29 @@ def max_pool(
 ) -> Any:
     """`max_pool(x, 3, 2, 1)`: the maximum of each window. NaN propagates; padding never wins.
 
-    `stride` defaults to `kernel`. `padding` is an int, "same", "valid", or one entry per axis,
-    each an int or a (before, after) pair. `axis` lists the pooled axes; or `layout` names them
-    all, as in "NHWC" or "TCZYX". `skipna` leaves out NaN, and `nodata` the cells of that value.
+    `kernel` is lengths, or a footprint of True and False; `stride` defaults to its size.
+    `padding` is an int, "same", "valid", "causal", or one entry per axis, each an int or a
+    (before, after) pair; `pad_mode` fills it as `numpy.pad` would. `axis` lists the pooled axes; or
+    `layout` names them all, as in "NHWC" or "TCZYX". `skipna` leaves out NaN, and `nodata` the
+    cells of that value; a window with fewer than `min_count` others is missing.
     With `return_indices` the result is (values, int64 indices within one plane).
     """
-    op = _operator(
+    op = array_operator(
         "max_pool",
-        "kernel stride padding dilation ceil_mode skipna nodata layout axis",
-        (kernel, stride, padding, dilation, ceil_mode, skipna, nodata, layout, axis),
+        "kernel stride padding dilation ceil_mode pad_mode min_count skipna nodata layout axis",
+        (
+            kernel,
+            stride,
+            padding,
+            dilation,
+            ceil_mode,
+            pad_mode,
+            min_count,
+            skipna,
+            nodata,
+            layout,
+            axis,
+        ),
     )
     return call_on(op, x, out, return_indices)
 
@@ -117,7 +99,7 @@ def max_pool(
 @overload
 def min_pool(
     x: Input[AnArray],
-    kernel: PerAxis,
+    kernel: Kernel,
     stride: PerAxis | None = ...,
     padding: Padding = ...,
     *,
@@ -127,7 +109,7 @@ def min_pool(
 @overload
 def min_pool(
     x: Input[AnArray],
-    kernel: PerAxis,
+    kernel: Kernel,
     stride: PerAxis | None = ...,
     padding: Padding = ...,
     *,
@@ -137,7 +119,7 @@ def min_pool(
 @overload
 def min_pool(
     x: Input[AnArray],
-    kernel: PerAxis,
+    kernel: Kernel,
     stride: PerAxis | None = ...,
     padding: Padding = ...,
     *,
@@ -146,12 +128,14 @@ def min_pool(
 ) -> AnArray | tuple[AnArray, AnArray]: ...
 def min_pool(
     x: Input[AnArray],
-    kernel: PerAxis,
+    kernel: Kernel,
     stride: PerAxis | None = None,
     padding: Padding = 0,
     *,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    pad_mode: PadMode | None = None,
+    min_count: int | None = None,
     return_indices: bool = False,
     skipna: bool = False,
     nodata: float | None = None,
@@ -160,10 +144,22 @@ def min_pool(
     out: Any = None,
 ) -> Any:
     """`min_pool(x, 3, 1, 1)`: the minimum of each window, by the rules of `max_pool`."""
-    op = _operator(
+    op = array_operator(
         "min_pool",
-        "kernel stride padding dilation ceil_mode skipna nodata layout axis",
-        (kernel, stride, padding, dilation, ceil_mode, skipna, nodata, layout, axis),
+        "kernel stride padding dilation ceil_mode pad_mode min_count skipna nodata layout axis",
+        (
+            kernel,
+            stride,
+            padding,
+            dilation,
+            ceil_mode,
+            pad_mode,
+            min_count,
+            skipna,
+            nodata,
+            layout,
+            axis,
+        ),
     )
     return call_on(op, x, out, return_indices)
 
@@ -171,7 +167,7 @@ def min_pool(
 @overload
 def avg_pool(
     x: Array,
-    kernel: PerAxis,
+    kernel: Kernel,
     stride: PerAxis | None = ...,
     padding: Padding = ...,
     *,
@@ -181,7 +177,7 @@ def avg_pool(
 @overload
 def avg_pool(
     x: Input[AnArray],
-    kernel: PerAxis,
+    kernel: Kernel,
     stride: PerAxis | None = ...,
     padding: Padding = ...,
     *,
@@ -190,12 +186,14 @@ def avg_pool(
 ) -> AnArray: ...
 def avg_pool(
     x: Input[AnArray],
-    kernel: PerAxis,
+    kernel: Kernel,
     stride: PerAxis | None = None,
     padding: Padding = 0,
     *,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    pad_mode: PadMode | None = None,
+    min_count: int | None = None,
     count_include_pad: bool | None = None,
     divisor: int | None = None,
     dtype: object = None,
@@ -212,9 +210,9 @@ def avg_pool(
     Cells that `skipna` or `nodata` leave out do not count. The result has the input's type, or
     `dtype`. Integer results round to nearest, ties to even, and saturate.
     """
-    op = _operator(
+    op = array_operator(
         "avg_pool",
-        "kernel stride padding dilation ceil_mode count_include_pad divisor "
+        "kernel stride padding dilation ceil_mode pad_mode min_count count_include_pad divisor "
         "dtype skipna nodata layout axis",
         (
             kernel,
@@ -222,6 +220,8 @@ def avg_pool(
             padding,
             dilation,
             ceil_mode,
+            pad_mode,
+            min_count,
             count_include_pad,
             divisor,
             dtype,
@@ -237,7 +237,7 @@ def avg_pool(
 @overload
 def sum_pool(
     x: Array,
-    kernel: PerAxis,
+    kernel: Kernel,
     stride: PerAxis | None = ...,
     padding: Padding = ...,
     *,
@@ -247,7 +247,7 @@ def sum_pool(
 @overload
 def sum_pool(
     x: Input[AnArray],
-    kernel: PerAxis,
+    kernel: Kernel,
     stride: PerAxis | None = ...,
     padding: Padding = ...,
     *,
@@ -256,12 +256,14 @@ def sum_pool(
 ) -> AnArray: ...
 def sum_pool(
     x: Input[AnArray],
-    kernel: PerAxis,
+    kernel: Kernel,
     stride: PerAxis | None = None,
     padding: Padding = 0,
     *,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    pad_mode: PadMode | None = None,
+    min_count: int | None = None,
     dtype: object = None,
     skipna: bool = False,
     nodata: float | None = None,
@@ -273,33 +275,24 @@ def sum_pool(
 
     The result has the type of NumPy's sum, or `dtype`. Integer results saturate.
     """
-    op = _operator(
+    op = array_operator(
         "sum_pool",
-        "kernel stride padding dilation ceil_mode dtype skipna nodata layout axis",
-        (kernel, stride, padding, dilation, ceil_mode, dtype, skipna, nodata, layout, axis),
-    )
-    return call_on(op, x, out)
-
-
-def mode_pool(
-    x: Input[AnArray],
-    kernel: PerAxis,
-    stride: PerAxis | None = None,
-    padding: Padding = 0,
-    *,
-    ceil_mode: bool = False,
-    layout: str | None = None,
-    axis: Axes | None = None,
-    out: Any = None,
-) -> AnArray:
-    """`mode_pool(labels, 2)`: the most frequent integer of each window; the smallest wins a tie.
-
-    Padding never counts. A window may have up to 4096 cells.
-    """
-    op = _operator(
-        "mode_pool",
-        "kernel stride padding ceil_mode layout axis",
-        (kernel, stride, padding, ceil_mode, layout, axis),
+        "kernel stride padding dilation ceil_mode pad_mode min_count "
+        "dtype skipna nodata layout axis",
+        (
+            kernel,
+            stride,
+            padding,
+            dilation,
+            ceil_mode,
+            pad_mode,
+            min_count,
+            dtype,
+            skipna,
+            nodata,
+            layout,
+            axis,
+        ),
     )
     return call_on(op, x, out)
 
@@ -307,21 +300,23 @@ def mode_pool(
 def lp_pool(
     x: Input[AnArray],
     p: float,
-    kernel: PerAxis,
+    kernel: Kernel,
     stride: PerAxis | None = None,
     padding: Padding = 0,
     *,
     dilation: PerAxis = 1,
     ceil_mode: bool = False,
+    pad_mode: PadMode | None = None,
+    min_count: int | None = None,
     layout: str | None = None,
     axis: Axes | None = None,
     out: Any = None,
 ) -> AnArray:
     """`lp_pool(x, 2, 3)`: `sum(abs(x) ** p) ** (1 / p)` over each window."""
-    op = _operator(
+    op = array_operator(
         "lp_pool",
-        "p kernel stride padding dilation ceil_mode layout axis",
-        (p, kernel, stride, padding, dilation, ceil_mode, layout, axis),
+        "p kernel stride padding dilation ceil_mode pad_mode min_count layout axis",
+        (p, kernel, stride, padding, dilation, ceil_mode, pad_mode, min_count, layout, axis),
     )
     return call_on(op, x, out)
 
@@ -358,7 +353,7 @@ def adaptive_max_pool(
     out: Any = None,
 ) -> Any:
     """`adaptive_max_pool(x, (7, 7))`: maxima over windows chosen to give that size."""
-    op = _operator(
+    op = array_operator(
         "adaptive_max_pool", "size skipna nodata layout axis", (size, skipna, nodata, layout, axis)
     )
     return call_on(op, x, out, return_indices)
@@ -384,7 +379,7 @@ def adaptive_avg_pool(
     out: Any = None,
 ) -> Any:
     """`adaptive_avg_pool(x, (7, 7))`: means over windows chosen to give that size."""
-    op = _operator(
+    op = array_operator(
         "adaptive_avg_pool",
         "size dtype skipna nodata layout axis",
         (size, dtype, skipna, nodata, layout, axis),
@@ -402,7 +397,9 @@ def global_max_pool(
     out: Any = None,
 ) -> AnArray:
     """`global_max_pool(x)`: the maximum of each plane. Pooled axes stay, with length 1."""
-    op = _operator("global_max_pool", "skipna nodata layout axis", (skipna, nodata, layout, axis))
+    op = array_operator(
+        "global_max_pool", "skipna nodata layout axis", (skipna, nodata, layout, axis)
+    )
     return call_on(op, x, out)
 
 
@@ -423,7 +420,7 @@ def global_avg_pool(
     out: Any = None,
 ) -> Any:
     """`global_avg_pool(x)`: the mean of each plane. Pooled axes stay, with length 1."""
-    op = _operator(
+    op = array_operator(
         "global_avg_pool", "dtype skipna nodata layout axis", (dtype, skipna, nodata, layout, axis)
     )
     return call_on(op, x, out)
@@ -442,6 +439,6 @@ def max_unpool(
 
     Where an index appears twice, the last value in scan order wins.
     """
-    return _operator("max_unpool", "size layout axis", (size, layout, axis))(
+    return array_operator("max_unpool", "size layout axis", (size, layout, axis))(
         values, indices, out=out
     )

@@ -1,7 +1,7 @@
 """The types in the array functions' signatures."""
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypedDict
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeAlias, TypedDict
 
 from poolsmith.core.dtypes import Array
 
@@ -28,6 +28,9 @@ PerAxis: TypeAlias = int | Sequence[int]
 Axes: TypeAlias = int | str | Sequence[int | str]
 """Positions, or the names of a DataArray's dimensions."""
 OutputSize: TypeAlias = int | Sequence[int | None]
+Kernel: TypeAlias = int | Sequence[Any] | Array
+"""Lengths, or a footprint of True and False."""
+PadMode: TypeAlias = Literal["edge", "reflect", "symmetric", "wrap"]
 Padding: TypeAlias = int | str | Sequence[int | Sequence[int]]
 
 
@@ -41,9 +44,14 @@ class Options(TypedDict, total=False):
     out: Any
 
 
-class WindowOptions(Options, total=False):
-    dilation: PerAxis
+class RankOptions(Options, total=False):
     ceil_mode: bool
+    pad_mode: PadMode | None
+    min_count: int | None
+
+
+class WindowOptions(RankOptions, total=False):
+    dilation: PerAxis
 
 
 class AverageOptions(WindowOptions, total=False):

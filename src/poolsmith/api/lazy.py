@@ -11,7 +11,7 @@ from poolsmith.chunked.graph import Chunked, pooled
 from poolsmith.core.dtypes import element_type
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.operations import Operation
-from poolsmith.core.pool import Pool, Spec
+from poolsmith.core.pool import Spec, Windowed
 
 
 def call(describe: Callable[..., Operation], x: Any, options: Sequence[Any], out: Any) -> Any:
@@ -30,7 +30,7 @@ def call(describe: Callable[..., Operation], x: Any, options: Sequence[Any], out
         raise PoolingError(f"x has {type(x._meta).__name__} chunks: they must be NumPy arrays")
     intake.as_array(x._meta, "x")  # refuses masked chunks
     operation = describe([Spec(x.shape, element_type(x.dtype))], *options)
-    if not isinstance(operation, Pool):
+    if not isinstance(operation, Windowed):
         raise intake.not_lazy("x")
     values, *indices = run(operation, x)
     if not x.dtype.isnative and operation.result_type == operation.dtype:
@@ -38,7 +38,7 @@ def call(describe: Callable[..., Operation], x: Any, options: Sequence[Any], out
     return (values, *indices) if indices else values
 
 
-def run(pool: Pool, x: Any) -> tuple[Any, ...]:
+def run(pool: Windowed, x: Any) -> tuple[Any, ...]:
     if hasattr(type(x), "expr"):
         raise PoolingError(
             "x comes from Dask's query planning, whose arrays cannot be built from a graph: "

@@ -12,8 +12,8 @@ from poolsmith.api import intake, labelled
 from poolsmith.core.cache import BoundedCache
 from poolsmith.core.dtypes import Array, Shape, element_type
 from poolsmith.core.errors import PoolingError
-from poolsmith.core.operations import Fractional, Gradient, Operation
-from poolsmith.core.pool import Pool, Spec, check_specs
+from poolsmith.core.operations import Fractional, Operation, gradient_of
+from poolsmith.core.pool import Spec, Windowed, check_specs
 from poolsmith.core.quant import Quant
 from poolsmith.dialects.definition import Call, Definition, Workspace
 from poolsmith.dialects.registry import define
@@ -246,11 +246,11 @@ class Operator:
             if not has_indices:
                 raise PoolingError("a fractional pool's backward needs the forward call's indices")
             pool = pool.stand_in()
-        if not isinstance(pool, Pool):
-            raise PoolingError(f"{self} has no backward: only max, average and Lp pools do")
-        if has_indices and pool.numbering is None:
+        if not isinstance(pool, Windowed):
+            raise PoolingError(f"{self} has no backward: only pools do")
+        if has_indices and len(pool.outputs) == 1:
             raise PoolingError(f"indices were given, but {self} has none")
-        gradient = Gradient(pool if has_indices else replace(pool, numbering=None))
+        gradient = gradient_of(pool, has_indices)
         check_specs(("x", "grad", "indices")[: len(specs)], specs, gradient.inputs)
         return gradient
 

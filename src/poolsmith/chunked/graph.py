@@ -15,7 +15,7 @@ from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, pairwise, product
 from operator import getitem
-from typing import Any
+from typing import Any, TypeGuard
 
 import dask.array as da
 import numpy as np
@@ -25,10 +25,9 @@ from dask.tokenize import tokenize
 
 from poolsmith import kernels
 from poolsmith.chunked import pieces
-from poolsmith.chunked.pieces import FedPool, Loan, Read, Span
+from poolsmith.chunked.pieces import FedPool, Read, Sharing, Span
 from poolsmith.core.dtypes import Array, Shape
-from poolsmith.core.pool import Pool
-from poolsmith.core.reductions import Mode
+from poolsmith.core.pool import Pool, Windowed
 from poolsmith.core.windows import Sliding, Windows, ceil_div
 
 __all__ = ["Chunked", "pooled"]
@@ -57,21 +56,20 @@ class Chunked:
     intake: pieces.Intake = _as_it_is
 
 
-def pooled(pool: Pool, source: Chunked) -> tuple[Any, ...]:
+def pooled(pool: Windowed, source: Chunked) -> tuple[Any, ...]:
     """The pool's outputs, as Dask arrays in this machine's byte order."""
-    if not isinstance(pool.reduction, Mode):
-        kernels.require_offered(pool.reduction)  # now, not once the graph runs
+    kernels.require_kernel(pool)  # now, not once the graph runs
     if 0 in pool.output_shape:
         return tuple(da.empty(shape, dtype=dtype, chunks=-1) for shape, dtype in pool.outputs)
     token = tokenize(source.name, source.chunks, repr(pool))
     name = f"pool-{token}"
     builder = _Builder(pool, source, name)
-    tasks = builder.tree() if _wants_tree(pool, source) else builder.gathering()
+    tasks = builder.tree(pool) if _wants_tree(pool, source) else builder.gathering()
     upstream = [] if callable(source.data) else [source.data]
     graph = HighLevelGraph.from_collections(name, {t.key: t for t in tasks}, upstream)
     chunks = tuple(tuple(len(span.outputs) for span in spans) for spans in builder.spans)
     result = da.Array(graph, name, chunks, dtype=pool.result_type)
-    if pool.numbering is None:
+    if len(pool.outputs) == 1:
         return (result,)
     return tuple(
         result.map_blocks(getitem, which, meta=np.empty((0,) * len(shape), dtype))
@@ -94,17 +92,16 @@ def _output_runs(windows: Windows | None, edges: list[int]) -> list[range]:
     return [range(*ends) for ends in pairwise(sorted({0, *inner, windows.count}))]
 
 
-def _spans(windows: Windows | None, lengths: Sequence[int]) -> list[Span]:
+def _spans(pool: Windowed, axis: int, lengths: Sequence[int]) -> list[Span]:
     """Along one axis, what each block reads from each chunk."""
     edges = [0, *accumulate(lengths)]
     held = [range(*ends) for ends in pairwise(edges)]
     spans = []
-    for outputs in _output_runs(windows, edges):
-        cells = outputs if windows is None else windows.halo(outputs)
-        chunks = range(bisect_right(edges, cells.start) - 1, bisect_left(edges, cells.stop))
+    for outputs in _output_runs(dict(zip(pool.axes, pool.windows, strict=True)).get(axis), edges):
         reads = (
             Read(i, held[i], range(max(cells.start, edges[i]), min(cells.stop, edges[i + 1])))
-            for i in chunks
+            for cells in pool.runs(axis, outputs)
+            for i in range(bisect_right(edges, cells.start) - 1, bisect_left(edges, cells.stop))
         )
         filled = tuple(read for read in reads if read.wanted)
         main = max(range(len(filled)), key=lambda place: len(filled[place].wanted), default=0)
@@ -112,9 +109,11 @@ def _spans(windows: Windows | None, lengths: Sequence[int]) -> list[Span]:
     return spans
 
 
-def _wants_tree(pool: Pool, source: Chunked) -> bool:
-    if not pool.reduction.merges:
+def _wants_tree(pool: Windowed, source: Chunked) -> TypeGuard[Pool]:
+    if not isinstance(pool, Pool) or not pool.reduction.merges:
         return False
+    if pool.reduction.selects and len(pool.reduction.merges) > 1:
+        return False  # a piece's selected cell does not say how many were present
     spanned = 1
     for axis, windows in zip(pool.axes, pool.windows, strict=True):
         span = min((windows.longest - 1) * windows.taps(0).step + 1, windows.size)
@@ -126,10 +125,9 @@ def _wants_tree(pool: Pool, source: Chunked) -> bool:
 class _Builder:
     """The tasks of one pool."""
 
-    def __init__(self, pool: Pool, chunked: Chunked, name: str) -> None:
-        windows = dict(zip(pool.axes, pool.windows, strict=True))
-        self.spans = [_spans(windows.get(a), lengths) for a, lengths in enumerate(chunked.chunks)]
-        self._pool, self._chunked, self._name = pool, chunked, name
+    def __init__(self, pool: Windowed, chunked: Chunked, name: str) -> None:
+        self.spans = [_spans(pool, axis, lengths) for axis, lengths in enumerate(chunked.chunks)]
+        self._chunked, self._name = chunked, name
         read = chunked.data if callable(chunked.data) else None
         self._source = FedPool(pool, chunked.intake, read)
         self._pool_block = partial(pieces.pool_block, self._source)
@@ -155,9 +153,9 @@ class _Builder:
             given = [(self._chunks if index == main else lenders)[index] for index in indices]
             yield Task(key, self._pool_block, spans, *given)
 
-    def tree(self) -> Iterator[Task]:
-        reduce_piece = partial(pieces.accumulate, self._source)
-        merge = partial(pieces.merge, self._pool)
+    def tree(self, pool: Pool) -> Iterator[Task]:
+        reduce_piece = partial(pieces.accumulate, self._source, pool)
+        merge = partial(pieces.merge, pool)
         accumulating, merging = f"accumulate-{self._name}", f"merge-{self._name}"
         for key, spans in self._blocks():
             place, outputs = key[1:], tuple(span.outputs for span in spans)
@@ -180,7 +178,7 @@ class _Builder:
                     for i in range(0, len(refs), _FAN_IN)
                 ]
             yield from level
-            last = partial(pieces.finish_block, self._pool, outputs)
+            last = partial(pieces.finish_block, pool, outputs)
             yield Task(key, last, *(task.ref() for task in level))
 
     def _blocks(self) -> Iterator[tuple[tuple[Any, ...], tuple[Span, ...]]]:
@@ -189,29 +187,31 @@ class _Builder:
 
     def _margins(self) -> Iterator[tuple[Shape, Task]]:
         """Tasks that copy what blocks borrow from a chunk, where that is well under all of it."""
-        loans = list(map(_loans, self.spans, self._chunked.chunks))
+        sharings = list(map(_sharings, self.spans, self._chunked.chunks))
         # A box is borrowed unless it is its block's main one along every axis.
-        held = _box_sizes(loans, lambda loan: [loan.held])
-        main = _box_sizes(loans, lambda loan: loan.main)
-        read = _box_sizes(loans, lambda loan: loan.main + loan.borrowed)
+        held = _box_sizes(sharings, lambda sharing: [sharing.held])
+        main = _box_sizes(sharings, lambda sharing: sharing.main)
+        read = _box_sizes(sharings, lambda sharing: sharing.main + sharing.borrowed)
         thin = np.argwhere((read > main) & (2 * (read - main) <= held))
         copy, name = partial(pieces.margins, self._source), f"margins-{self._name}"
         for index in map(tuple, thin.tolist()):
-            lent = tuple(map(getitem, loans, index))
+            lent = tuple(map(getitem, sharings, index))
             yield index, Task((name, *index), copy, lent, self._chunks[index])
 
 
-def _loans(spans: Sequence[Span], lengths: Sequence[int]) -> list[Loan]:
+def _sharings(spans: Sequence[Span], lengths: Sequence[int]) -> list[Sharing]:
     """Along one axis, what the blocks read from each chunk."""
-    loans = [Loan(range(*ends), [], []) for ends in pairwise([0, *accumulate(lengths)])]
+    sharings = [Sharing(range(*ends), [], []) for ends in pairwise([0, *accumulate(lengths)])]
     for span in spans:
         for place, read in enumerate(span.reads):
-            loan = loans[read.chunk]
-            (loan.main if place == span.main else loan.borrowed).append(read.wanted)
-    return loans
+            sharing = sharings[read.chunk]
+            (sharing.main if place == span.main else sharing.borrowed).append(read.wanted)
+    return sharings
 
 
-def _box_sizes(loans: Sequence[Sequence[Loan]], runs: Callable[[Loan], list[range]]) -> Array:
+def _box_sizes(
+    sharings: Sequence[Sequence[Sharing]], runs: Callable[[Sharing], list[range]]
+) -> Array:
     """For each chunk, the cells in all the boxes that these runs make."""
-    lengths = ([sum(map(len, runs(loan))) for loan in axis] for axis in loans)
+    lengths = ([sum(map(len, runs(sharing))) for sharing in axis] for axis in sharings)
     return np.asarray(math.prod(np.ix_(*lengths)))

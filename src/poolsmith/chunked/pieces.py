@@ -1,5 +1,6 @@
 """What the tasks of a chunked pool do. Each runs the kernels on one thread: Dask has the others."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial, reduce
@@ -9,13 +10,14 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from poolsmith import kernels
+from poolsmith.core.borders import Bordered
 from poolsmith.core.boxes import Box, subscript
 from poolsmith.core.dtypes import Array
 from poolsmith.core.finish import along, fill_blanks, finish
 from poolsmith.core.operations import Operation, Totals
-from poolsmith.core.pool import Numbering, Pool, Spec, check_specs
+from poolsmith.core.pool import Numbering, Pool, Spec, Windowed, check_specs
 from poolsmith.core.quant import Rounding
-from poolsmith.core.reductions import Reduction
+from poolsmith.core.reductions import NUMPY, Reduction
 
 Partial: TypeAlias = tuple[Array, ...]
 """Of part of each window: its totals, or its selected cell and perhaps that cell's place."""
@@ -41,7 +43,7 @@ class Span(NamedTuple):
     main: int
 
 
-class Loan(NamedTuple):
+class Sharing(NamedTuple):
     """Along one axis: a chunk's cells, and the runs of them that are blocks' main reads or not."""
 
     held: range
@@ -56,7 +58,7 @@ class Margins(dict[Box, Array]):
 class FedPool(NamedTuple):
     """A pool, and how its tasks come by its input."""
 
-    pool: Pool
+    pool: Windowed
     intake: Intake
     read: Callable[[Box], Array] | None
     """If there is none, tasks are given chunks."""
@@ -74,12 +76,12 @@ class FedPool(NamedTuple):
         return array[subscript(wanted, held)]
 
 
-def margins(source: FedPool, loans: Sequence[Loan], given: Any) -> Margins:
-    held = tuple(loan.held for loan in loans)
+def margins(source: FedPool, sharings: Sequence[Sharing], given: Any) -> Margins:
+    held = tuple(sharing.held for sharing in sharings)
     chunk = source.piece(given, held, held)
     runs = [
-        [*((run, True) for run in loan.main), *((run, False) for run in loan.borrowed)]
-        for loan in loans
+        [*((run, True) for run in sharing.main), *((run, False) for run in sharing.borrowed)]
+        for sharing in sharings
     ]
     copies = Margins()
     for choice in product(*runs):
@@ -90,26 +92,38 @@ def margins(source: FedPool, loans: Sequence[Loan], given: Any) -> Margins:
 
 
 def read_block(source: FedPool, spans: Sequence[Span]) -> Any:
-    """A block of the result, from its halo in one read."""
-    outputs = tuple(span.outputs for span in spans)
-    halo = source.pool.halo(outputs)
-    return _block(_run(_tile(source.pool, outputs), source.piece(None, halo, halo)))
+    """A block of the result, from one read of each run of its halo."""
+    runs = [source.pool.runs(axis, span.outputs) for axis, span in enumerate(spans)]
+    return _pool_pieces(
+        source.pool, spans, runs, [source.piece(None, box, box) for box in product(*runs)]
+    )
 
 
 def pool_block(source: FedPool, spans: Sequence[Span], *given: Any) -> Any:
     """A block of the result, from the chunks or margins that make up its halo."""
-    pool, outputs = source.pool, tuple(span.outputs for span in spans)
-    reads = product(*(span.reads for span in spans))
-    pieces = dict(map(partial(_piece, source), reads, given))
+    pairs = zip(product(*(span.reads for span in spans)), given, strict=True)
+    runs = [[read.wanted for read in span.reads] for span in spans]
+    return _pool_pieces(source.pool, spans, runs, [_piece(source, *pair)[1] for pair in pairs])
+
+
+def _pool_pieces(
+    pool: Windowed, spans: Sequence[Span], runs: Sequence[Sequence[range]], pieces: Sequence[Array]
+) -> Any:
+    """There is a piece for each choice of one run along every axis."""
+    outputs = tuple(span.outputs for span in spans)
     if len(pieces) == 1:
-        (x,) = pieces.values()
+        (x,) = pieces
     else:
-        halo = pool.halo(outputs)
-        model = max(pieces.values(), key=np.size, default=np.empty(0))
-        x = np.empty_like(model, pool.dtype, shape=tuple(map(len, halo)))
-        for box, piece in pieces.items():
-            x[subscript(box, halo)] = piece
-    return _block(_run(_tile(pool, outputs), x))
+        edges = [list(itertools.accumulate(map(len, axis), initial=0)) for axis in runs]
+        model = max(pieces, key=np.size, default=np.empty(0))
+        x = np.empty_like(model, pool.dtype, shape=[axis[-1] for axis in edges])
+        places = product(*([slice(*ends) for ends in itertools.pairwise(axis)] for axis in edges))
+        for place, piece in zip(places, pieces, strict=True):
+            x[place] = piece
+    if isinstance(pool, Pool):
+        return _block(_run(_tile(pool, outputs), x))
+    tile = pool.tile(outputs, apart=True) if isinstance(pool, Bordered) else pool.tile(outputs)
+    return _block(_run(tile, x))
 
 
 def _piece(source: FedPool, reads: Sequence[Read], given: Any) -> tuple[Box, Array]:
@@ -117,9 +131,11 @@ def _piece(source: FedPool, reads: Sequence[Read], given: Any) -> tuple[Box, Arr
     return wanted, source.piece(given, held, wanted)
 
 
-def accumulate(source: FedPool, outputs: Box, reads: Sequence[Read], given: Any) -> Partial:
+def accumulate(
+    source: FedPool, pool: Pool, outputs: Box, reads: Sequence[Read], given: Any
+) -> Partial:
     """What one piece of the input adds to the windows of a block."""
-    pool, (cells, piece) = source.pool, _piece(source, reads, given)
+    cells, piece = _piece(source, reads, given)
     if not pool.reduction.selects:
         totals = Totals(replace(_tile(pool, outputs, cells), empty=0))
         fields = zip(_run(totals, piece), Totals(pool).outputs, strict=True)
@@ -142,8 +158,7 @@ def merge(pool: Pool, *partials: Partial) -> Partial:
             return reduce(partial(_better, pool.reduction), partials)
         if pool.reduction.selects and pool.reduction.missing:
             return (reduce(partial(_better_present, pool.reduction), (p[0] for p in partials)),)
-        fields = zip(pool.reduction.merges, zip(*partials, strict=True), strict=True)
-        return tuple(reduce(how.ufunc, parts) for how, parts in fields)
+        return reduce(partial(pool.reduction.merge, maths=NUMPY), partials)
 
 
 def finish_block(pool: Pool, outputs: Box, *partials: Partial) -> Any:

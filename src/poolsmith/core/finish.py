@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from poolsmith.core.dtypes import Array, is_float, working_float
+from poolsmith.core.dtypes import Array, DType, finite_range, is_float, working_float
 from poolsmith.core.pool import Pool
 from poolsmith.core.quant import Ties, by_reciprocal
+from poolsmith.core.reductions import NUMPY, Missing
 
 
 def along(axis: int, rank: int, values: Array) -> Array:
@@ -45,20 +46,64 @@ def fill_blanks(pool: Pool, result: Array, instead: float | None = None) -> None
         result.swapaxes(0, axis)[run.start : run.stop] = value if instead is None else instead
 
 
-def finish(pool: Pool, *fields: Array) -> Array:
-    """The pool's values, given each window's selected cell or its `Totals`."""
-    dtype, missing = pool.result_type, pool.reduction.missing
+def finish(pool: Pool, *fields: Array, divisor: Array | None = None) -> Array:
+    """The pool's values, given each window's selected cell or its `Totals`.
+
+    `divisor` stands in for the tables', less the missing cells.
+    """
+    reduction, dtype, missing = pool.reduction, pool.result_type, pool.reduction.missing
+    if divisor is None or not reduction.divides or pool.divisor is not None:
+        divisor = _divisors_left(pool, fields, object if _is_huge(pool) else int)
     with np.errstate(all="ignore"):
         if is_float(dtype):
-            values = np.clip(_real_values(pool, fields), *pool.bounds)
-            result = values.astype(working_float(dtype)).astype(dtype)
+            values = np.clip(_real_values(pool, fields, divisor), *pool.bounds)
         else:
-            result = _integer_values(pool, fields).astype(dtype)
-    if missing:
-        none_left = missing.among(fields[0]) if pool.reduction.selects else fields[-1] == 0
-        result[none_left] = missing.blank
+            values = _integer_values(pool, fields, divisor)
+        counted = len(fields) > len(reduction.plain.merges)
+        count = None if missing is None else fields[-1] if counted else ~missing.among(fields[0])
+        result = _marked(_converted(values, dtype), missing, count, reduction.is_average)
     fill_blanks(pool, result)
     return result
+
+
+def stored(
+    values: Array,
+    dtype: DType,
+    missing: Missing | None = None,
+    count: Array | None = None,
+    is_average: bool = False,
+) -> Array:
+    """Real values as results. Integers are rounded to even, and saturate."""
+    if not is_float(dtype):
+        whole = _nearest(values, "even", dtype) if values.dtype.kind == "f" else values
+        values = np.clip(whole.astype(object), *finite_range(dtype))
+    return _marked(_converted(values, dtype), missing, count, is_average)
+
+
+def _converted(values: Array, dtype: DType) -> Array:
+    return (values.astype(working_float(dtype)) if is_float(dtype) else values).astype(dtype)
+
+
+def _marked(result: Array, missing: Missing | None, count: Array | None, is_average: bool) -> Array:
+    """Windows with too few cells look missing, and no average of enough does."""
+    if missing and count is not None:
+        if is_average and missing.value is not None:
+            result[result == missing.blank] = missing.beside(result.dtype)
+        result[count < missing.fewest] = missing.blank
+    return result
+
+
+def _is_huge(pool: Pool) -> bool:
+    """Whether a divisor may be beyond what int64 can double."""
+    return max(abs(pool.divisor or 1), math.prod(w.longest for w in pool.windows)) >= 2**61
+
+
+def _nearest(values: Array, ties: Ties, dtype: DType) -> Array:
+    # Beyond 2**65 everything saturates, and NaN (a root of a negative total) gives 0.
+    values = np.clip(np.nan_to_num(values), -(2.0**65), 2.0**65)
+    floor = np.floor(values)
+    rounded = floor + _rounds_up(ties, floor, 2 * (values - floor), 1)
+    return np.asarray(np.frompyfunc(int, 1, 1)(rounded) if dtype.itemsize == 8 else rounded)
 
 
 def _divisors_left(pool: Pool, fields: Sequence[Array], dtype: type = float) -> Array:
@@ -70,18 +115,18 @@ def _divisors_left(pool: Pool, fields: Sequence[Array], dtype: type = float) -> 
     return np.asarray(np.maximum(padding + fields[-1].astype(dtype), 1))
 
 
-def _real_values(pool: Pool, fields: Sequence[Array]) -> Array:
-    reduction, rounding = pool.reduction, pool.rounding
-    values = [field.astype(float) for field in fields]
+def _real_values(pool: Pool, fields: Sequence[Array], divisor: Array) -> Array:
+    reduction, rounding = pool.reduction.plain, pool.rounding
+    values = [field.astype(float) for field in fields[: len(reduction.merges)]]
     if reduction.selects:  # a cell that was not lifted still has its zero point
         values = [values[0] - rounding.input_zero]
-    elif not reduction.linear:
+    elif not reduction.linear and len(values) == 1:
         # A total that the working type cannot hold overflows, as it does in the kernels.
         values = [total.astype(working_float(pool.dtype)).astype(float) for total in values]
-    return np.asarray(reduction.finish(values, _divisors_left(pool, fields), rounding.ratio, pow))
+    return np.asarray(reduction.finish(values, divisor.astype(float), rounding.ratio, NUMPY))
 
 
-def _integer_values(pool: Pool, fields: Sequence[Array]) -> Array:
+def _integer_values(pool: Pool, fields: Sequence[Array], divisor: Array) -> Array:
     rounding, reduced = pool.rounding, fields[0]
     if pool.reduction.selects and rounding.keeps_codes:
         return reduced if pool.limits is None else np.clip(reduced, *pool.bounds)
@@ -89,15 +134,9 @@ def _integer_values(pool: Pool, fields: Sequence[Array]) -> Array:
     if rounding.reciprocal:
         rounded = np.frompyfunc(by_reciprocal, 2, 1)(reduced, divisors(pool, int))
     elif not pool.reduction.linear or rounding.ratio != 1 or is_float(pool.dtype):
-        # Beyond 2**65 everything saturates, and NaN (a root of a negative total) gives 0.
-        values = np.clip(np.nan_to_num(_real_values(pool, fields)), -(2.0**65), 2.0**65)
-        floor = np.floor(values)
-        rounded = floor + _rounds_up(rounding.ties, floor, 2 * (values - floor), 1)
-        if pool.result_type.itemsize == 8:
-            rounded = np.frompyfunc(int, 1, 1)(rounded)
+        rounded = _nearest(_real_values(pool, fields, divisor), rounding.ties, pool.result_type)
     else:
-        small = small and abs(divisors(pool)).max(initial=0) < 2**61
-        divisor = _divisors_left(pool, fields, int if small else object)
+        divisor = divisor if small else divisor.astype(object)
         total = np.where(divisor < 0, -reduced, reduced).astype(divisor.dtype)
         floor = total // abs(divisor)
         excess = 2 * (total % abs(divisor))

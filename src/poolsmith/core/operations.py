@@ -1,15 +1,17 @@
 """The operations that are built on a pool's windows, beside the pool itself."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 import numpy as np
 
+from poolsmith.core.borders import Bordered
 from poolsmith.core.dtypes import DType, Shape, is_float
 from poolsmith.core.errors import PoolingError
-from poolsmith.core.pool import Numbering, Pool, Spec, resized
+from poolsmith.core.pool import Numbering, Pool, Spec, Windowed, resized
 from poolsmith.core.reductions import Magnitude, Max, Mean, Norm
+from poolsmith.core.weights import Weighing
 from poolsmith.core.windows import PerPlane, Sliding, adaptive
 
 
@@ -95,6 +97,59 @@ class Gradient:
         return Unpool(
             pool.output_shape, pool.dtype, pool.axes, size, pool.numbering, windows, add=True
         )
+
+
+@dataclass(frozen=True)
+class Adjoint:
+    """As `Gradient`, for windows with weights or a border."""
+
+    forward: Weighing | Bordered
+
+    def __post_init__(self) -> None:
+        forward = self.forward
+        if isinstance(forward, Bordered):
+            gradient_of(forward.inner)
+        elif (
+            forward.missing or forward.result != forward.dtype or getattr(forward, "fewest", 1) > 1
+        ):
+            raise PoolingError(
+                f"{forward.name} with missing cells or another dtype has no gradient"
+            )
+        elif not is_float(forward.dtype):
+            raise PoolingError(f"dtype {forward.dtype} has no gradient: use a float type")
+
+    @property
+    def inputs(self) -> tuple[Spec, ...]:
+        return *self.forward.inputs, *self.forward.outputs
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        return self.forward.inputs
+
+    def routing(self) -> Unpool | None:
+        """For a maximum with indices, which name cells whatever the border: as `Gradient`'s."""
+        forward = self.forward
+        if not isinstance(forward, Bordered) or forward.numbering is None:
+            return None
+        size, numbering = tuple(b.size for b in forward.borders), Numbering()
+        return Unpool(forward.output_shape, forward.dtype, forward.axes, size, numbering, add=True)
+
+
+def gradient_of(operation: Windowed, with_indices: bool = True) -> Gradient | Adjoint:
+    """Unless `with_indices`, it finds a maximum's indices itself."""
+    if not with_indices:
+        operation = without_indices(operation)
+    if isinstance(operation, Pool):
+        return Gradient(operation)
+    if isinstance(operation, Weighing | Bordered):
+        return Adjoint(operation)
+    raise operation.refused_by("gradients")
+
+
+def without_indices(operation: Windowed) -> Windowed:
+    if isinstance(operation, Bordered) and isinstance(operation.inner, Pool):
+        return replace(operation, inner=replace(operation.inner, numbering=None))
+    return replace(operation, numbering=None) if isinstance(operation, Pool) else operation
 
 
 @dataclass(frozen=True)
@@ -203,4 +258,11 @@ class Fractional:
         return Pool(self.shape, self.dtype, self.axes, windows, Max(), numbering=Numbering())
 
 
-Operation: TypeAlias = Pool | Unpool | Gradient | Mask | Unmask | Totals | Fractional
+Operation: TypeAlias = Windowed | Unpool | Gradient | Adjoint | Mask | Unmask | Totals | Fractional
+
+
+def require_plain_windows(operation: Operation, reader: str) -> None:
+    """Refuse by name any window but a `Pool`'s, for a reader that knows no other."""
+    forward = operation.forward if isinstance(operation, Adjoint) else operation
+    if isinstance(forward, Windowed) and not isinstance(forward, Pool):
+        raise forward.refused_by(reader)

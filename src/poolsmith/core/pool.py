@@ -71,8 +71,60 @@ def resized(shape: Shape, axes: Sequence[int], lengths: Sequence[int]) -> Shape:
     return tuple([new.get(axis, length) for axis, length in enumerate(shape)])
 
 
+class Windowed:
+    """An operation on one array whose outputs each read a window of it, so that it can be tiled.
+
+    Each kind of window is a class of its own. A reader lists those that it knows, and so can never
+    take a new one for a plain pool.
+    """
+
+    shape: Shape
+    dtype: DType
+    axes: tuple[int, ...]
+    windows: tuple[Windows, ...]
+    """Each axis's extent of taps."""
+
+    @property
+    def name(self) -> str:
+        """What a refusal calls it."""
+        raise NotImplementedError
+
+    @property
+    def result_type(self) -> DType:
+        raise NotImplementedError
+
+    @cached_property
+    def output_shape(self) -> Shape:
+        return resized(self.shape, self.axes, [windows.count for windows in self.windows])
+
+    @property
+    def inputs(self) -> tuple[Spec, ...]:
+        return (Spec(self.shape, self.dtype),)
+
+    @property
+    def outputs(self) -> tuple[Spec, ...]:
+        return (Spec(self.output_shape, self.result_type),)
+
+    def runs(self, axis: int, outputs: range, apart: bool = True) -> tuple[range, ...]:
+        """The cells that some outputs read along one axis: one run, unless they lie `apart`."""
+        if axis not in self.axes:
+            return (outputs,)
+        return (self.windows[self.axes.index(axis)].halo(outputs),)
+
+    def halo(self, outputs: Sequence[range]) -> Box:
+        """The box of the input that a box of the output reads."""
+        return tuple(self.runs(axis, run, False)[0] for axis, run in enumerate(outputs))
+
+    def tile(self, outputs: Sequence[range]) -> "Windowed":
+        """The operation that makes a box of the output from its halo."""
+        raise NotImplementedError
+
+    def refused_by(self, reader: str) -> PoolingError:
+        return PoolingError(f"{self.name} is not offered by {reader}")
+
+
 @dataclass(frozen=True)
-class Pool:
+class Pool(Windowed):
     """Inputs: x. Outputs: the pooled values, and their indices if there is a `numbering`.
 
     An N-d window is the product of its axes' windows, and its divisor the product of theirs.
@@ -100,12 +152,12 @@ class Pool:
             raise PoolingError(f"{self.reduction!r} states no algebra: it must be a Reduction")
         if not is_float(self.dtype) and self.reduction == _IGNORING_NAN:
             object.__setattr__(self, "reduction", Max())  # integers have no NaN to give
-        if self.result_type.kind == "b" and self.reduction.sums:
+        if self.result_type.kind == "b" and self.reduction.plain.sums:
             raise PoolingError(
                 "dtype bool can only be max-pooled or min-pooled as it is: convert it to a number "
                 "first, or give avg_pool a dtype such as 'float32'"
             )
-        if isinstance(self.reduction, Mode) and is_float(self.dtype):
+        if isinstance(self.reduction.plain, Mode) and is_float(self.dtype):
             raise PoolingError(
                 f"a mode counts equal labels, so it needs an integer dtype, not {self.dtype}"
             )
@@ -114,17 +166,13 @@ class Pool:
         if self.numbering is not None:
             self._check_numbering(self.numbering)
 
-    @cached_property
-    def output_shape(self) -> Shape:
-        return resized(self.shape, self.axes, [windows.count for windows in self.windows])
+    @property
+    def name(self) -> str:
+        return f"the {self.reduction.name} reduction"
 
     @property
     def result_type(self) -> DType:
         return self.reduction.result_type(self.dtype)
-
-    @property
-    def inputs(self) -> tuple[Spec, ...]:
-        return (Spec(self.shape, self.dtype),)
 
     @property
     def outputs(self) -> tuple[Spec, ...]:
@@ -151,11 +199,6 @@ class Pool:
         weights, _ = self.numbering.weights(self._numbered_shape(self.numbering), self.axes)
         corner = self.numbering.corner or (0,) * len(weights)
         return weights, sum(w * c for w, c in zip(weights, corner, strict=True))
-
-    def halo(self, outputs: Sequence[range]) -> Box:
-        """The box of the input that a box of the output reads."""
-        windows = dict(zip(self.axes, self.windows, strict=True))
-        return tuple(windows[a].halo(r) if a in windows else r for a, r in enumerate(outputs))
 
     def tile(self, outputs: Sequence[range], cells: Sequence[range] | None = None) -> "Pool":
         """The pool that makes a box of the output from a box of the input, by default its halo.

@@ -23,7 +23,11 @@ def to_text(definition: Definition) -> str:
     name = f"{definition.dialect}.{definition.name}"
     if definition.native:
         name = definition.name
-        leading = [attributes.pop(key) for key in ("p", "kernel", "size") if key in attributes]
+        leading = [
+            attributes.pop(key)
+            for key in ("p", "q", "kernel", "weights", "size")
+            if key in attributes
+        ]
     named = [f"{key}={_literal(value)}" for key, value in attributes.items()]
     return f"{name}({', '.join([*map(_literal, leading), *named])})"
 

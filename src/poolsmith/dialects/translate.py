@@ -15,7 +15,7 @@ from poolsmith.core import checks, compare
 from poolsmith.core.compare import Difference, Mismatch, Names
 from poolsmith.core.dtypes import Shape
 from poolsmith.core.errors import NoExactAnswerError, PoolingError
-from poolsmith.core.pool import Pool, resized
+from poolsmith.core.pool import Pool, Windowed, resized
 from poolsmith.core.reductions import Norm
 from poolsmith.core.windows import whole
 from poolsmith.dialects.common import Axis
@@ -37,6 +37,8 @@ def translate(source: Definition, dialect: str, call: Call) -> Translated:
     if dialect == source.dialect:
         return Translated(source, call.shape, [])
     failure = f"no {dialect} operator equals {to_text(source)} at shape {call.shape}"
+    if isinstance(pool, Windowed) and not isinstance(pool, Pool):
+        raise NoExactAnswerError(f"{failure}: {pool.refused_by('translation')}")
     if not isinstance(pool, Pool):
         raise NoExactAnswerError(f"{failure}: only max, average and Lp pools are translated")
     own = Attempt(source, pool, source.doubts(call), (*source.caveats(call),))

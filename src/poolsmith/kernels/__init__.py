@@ -7,8 +7,8 @@ import numpy as np
 from poolsmith.core.cache import BoundedCache
 from poolsmith.core.dtypes import Array
 from poolsmith.core.operations import Fractional, Operation
-from poolsmith.kernels.codegen.arithmetic import require_offered
 from poolsmith.kernels.cpu import runner as cpu_runner
+from poolsmith.kernels.cpu.forward import require_kernel
 from poolsmith.kernels.cpu.runner import Runner
 from poolsmith.kernels.cpu.runtime.threads import get_num_threads, set_num_threads, threading_as
 from poolsmith.kernels.layout import Layout
@@ -17,7 +17,7 @@ __all__ = [
     "Runner",
     "get_num_threads",
     "prepare",
-    "require_offered",
+    "require_kernel",
     "run",
     "set_num_threads",
     "threading_as",

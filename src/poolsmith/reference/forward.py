@@ -1,7 +1,6 @@
 """Pooling, one axis and one window at a time."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
@@ -9,14 +8,17 @@ from poolsmith.core.dtypes import Array, is_float, working_float
 from poolsmith.core.finish import along, fill_blanks, finish
 from poolsmith.core.operations import Fractional, Totals
 from poolsmith.core.pool import Pool, resized
-from poolsmith.core.reductions import Max, Merge, Mode, Reduction
+from poolsmith.core.reductions import NUMPY, SUM, Max, Merge, Mode, Quantile, Reduction, Variance
 from poolsmith.core.windows import Windows
+from poolsmith.reference import gathered
 
 
 def pool(description: Pool, x: Array) -> tuple[Array, ...]:
     reduction = description.reduction
-    if isinstance(reduction, Mode):
-        return (_modes(description, x),)
+    if not reduction.merges and not isinstance(reduction.plain, Mode | Quantile):
+        raise reduction.refused_by("the reference")
+    if not reduction.merges or isinstance(reduction.plain, Variance):
+        return (gathered.pool(description, x),)
     if not reduction.selects:
         return (finish(description, *totals(description, x)),)
     if is_float(x.dtype):
@@ -24,27 +26,32 @@ def pool(description: Pool, x: Array) -> tuple[Array, ...]:
         if reduction.skips_nan and not reduction.missing:
             x = np.where(x != x, reduction.identity(x.dtype), x)
     selected, indices = _selected(description, x)
+    counts = [_count(description, x)] if len(reduction.merges) > 1 else []
+    values = finish(description, selected, *counts)
     if description.numbering is None:
-        return (finish(description, selected),)
+        return (values,)
     fill_blanks(description, indices, 0)
-    return finish(description, selected), indices.astype(description.numbering.dtype)
+    return values, indices.astype(description.numbering.dtype)
 
 
 def totals(description: Pool, x: Array) -> tuple[Array, ...]:
     reduction, dtype = description.reduction, Totals(description).outputs[0].dtype
-    cells = x.astype(dtype) - description.rounding.input_zero
-    if reduction.missing:
-        present = ~reduction.missing.among(x)
-        parts = np.where(present, cells, 0), present.astype(np.int64)
-        return tuple(map(partial(_merged, description), parts, reduction.merges))
+    if reduction.is_joint:
+        return gathered.fields(description, gathered.taps_of(description, x))
+    plain, cells = reduction.plain, x.astype(dtype) - description.rounding.input_zero
+    absent = reduction.missing.among(x) if reduction.missing else reduction.skips_nan & (x != x)
     fields = []
-    for terms, merge in zip(reduction.lift(cells, pow), reduction.merges, strict=True):
-        if not reduction.linear:
+    for terms, merge in zip(plain.lift(cells, NUMPY), plain.merges, strict=True):
+        if not plain.linear and len(plain.merges) == 1:
             terms = terms.astype(working_float(x.dtype)).astype(dtype)
-        if reduction.skips_nan:
-            terms = np.where(cells != cells, merge.identity(dtype), terms)
+        terms = np.where(absent, merge.identity(dtype), terms).astype(dtype)
         fields.append(_merged(description, terms, merge))
-    return tuple(fields)
+    return (*fields, _count(description, x)) if reduction.missing else tuple(fields)
+
+
+def _count(description: Pool, x: Array) -> Array:
+    assert description.reduction.missing
+    return _merged(description, (~description.reduction.missing.among(x)).astype(np.int64), SUM)
 
 
 def _merged(description: Pool, terms: Array, merge: Merge) -> Array:
@@ -55,19 +62,6 @@ def _merged(description: Pool, terms: Array, merge: Merge) -> Array:
             merged[output] = merge.ufunc.reduce(terms[cells], axis, keepdims=True)
         terms = merged
     return np.asarray(terms)
-
-
-def _modes(description: Pool, x: Array) -> Array:
-    result = np.zeros(description.output_shape, x.dtype)
-    for output in np.ndindex(result.shape):
-        box = [range(o, o + 1) for o in output]
-        for axis, windows in zip(description.axes, description.windows, strict=True):
-            box[axis] = windows.cells(output[axis])
-        if all(box):
-            rising, counts = np.unique(x[np.ix_(*box)], return_counts=True)
-            result[output] = rising[counts.argmax()]
-    fill_blanks(description, result)
-    return result
 
 
 def fractional(operation: Fractional, x: Array) -> tuple[Array, ...]:
@@ -101,7 +95,7 @@ def each_window(
 
 def _winner(cells: Array, axis: int, reduction: Reduction) -> Array:
     """The place of the last NaN, or else of the first best cell. Missing cells are passed over."""
-    (merge,), missing = reduction.merges, reduction.missing
+    merge, missing = reduction.merges[0], reduction.missing
     present = ~missing.among(cells) if missing else np.True_
     identity = merge.identity(cells.dtype)
     best = merge.ufunc.reduce(cells, axis, keepdims=True, where=present, initial=identity)

@@ -3,42 +3,31 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, get_args
 
 from poolsmith.core import checks
-from poolsmith.core.dtypes import Shape, element_type, finite_range, held_by, is_float
+from poolsmith.core.dtypes import Shape, element_type
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.operations import Unpool
-from poolsmith.core.pool import Numbering, Pool
+from poolsmith.core.pool import Numbering, Pool, Windowed
 from poolsmith.core.reductions import (
     Max,
     Mean,
     MeanAs,
     Min,
-    Missing,
     Mode,
     Norm,
+    Quantile,
+    QuantileMethod,
     Reduction,
-    Skipping,
     Sum,
+    Variance,
 )
-from poolsmith.core.windows import DivisorRule, Windows, adaptive, same_pads, sliding
-from poolsmith.dialects.axes import check_axis, check_layout, given_axes, pooled_axes
+from poolsmith.core.weights import Area, Weighted, exact_areas
+from poolsmith.core.windows import DivisorRule, Windows, adaptive
 from poolsmith.dialects.common import Axis
-from poolsmith.dialects.definition import NATIVE, Attributes, Call, Definition
-
-_Entry = TypeVar("_Entry")
-_LARGEST_FLOAT32 = finite_range(element_type("float32"))[1]
-
-
-def _pad_pairs(padding: Any) -> list[tuple[int, int]]:
-    pairs = []
-    for entry in padding if checks.is_sequence(padding) else (padding,):
-        sides = checks.integers("padding", entry, minimum=0)
-        if checks.is_sequence(entry) and len(sides) != 2:
-            raise PoolingError(f"padding={padding!r}: an entry is an int or a (before, after) pair")
-        pairs.append((sides[0], sides[-1]))
-    return pairs
+from poolsmith.dialects.definition import Attributes, Call
+from poolsmith.dialects.native import Function, Kernelled, MaySkip, Padded, Typed, by_rising_axis
 
 
 def _spelt(axes: Sequence[Axis], **rest: Any) -> Iterator[Attributes]:
@@ -61,183 +50,18 @@ def _layout_for(axes: Sequence[Axis]) -> str | None:
 
 
 @dataclass(frozen=True)
-class _Function(Definition):
-    dialect: ClassVar[str] = NATIVE
-    native: ClassVar[bool] = True
-    layout: str | None = field(default=None, kw_only=True)
-    axis: Any = field(default=None, kw_only=True)
-
-    def __post_init__(self) -> None:
-        if self.layout is not None:
-            check_layout(self.layout)
-        if self.axis is not None:
-            check_axis(self.axis)
-            if self.layout is not None:
-                raise PoolingError("layout and axis both say which axes to pool: give one")
-
-    @property
-    def _lengths(self) -> Any:
-        """The kernel or the output size."""
-        return None
-
-    def axes(self, shape: Shape) -> tuple[int, ...]:
-        """The pooled axes, in the order in which the attributes list them."""
-        if self.axis is not None:
-            return given_axes(self.axis, shape)
-        lengths = self._lengths
-        if self.layout is None and checks.is_sequence(lengths) and len(lengths) == len(shape) > 0:
-            return tuple(range(len(shape)))
-        return pooled_axes(self.layout, shape)
-
-    def _windows(self, sizes: Shape) -> tuple[Windows, ...]:
-        """One window over each whole axis, unless a subclass has others."""
-        return tuple(adaptive(size, 1) for size in sizes)
-
-    def _pool(
-        self, call: Call, reduction: Reduction, divisor: int | None = None, indices: bool = False
-    ) -> Pool:
-        if call.input_quant is not None:
-            reduction.require("quantised pooling (input_quant)", Max, Min, Mean, Norm)
-        axes = self.axes(call.shape)
-        windows = self._windows(tuple(call.shape[axis] for axis in axes))
-        return Pool(
-            call.shape,
-            call.dtype,
-            tuple(sorted(axes)),
-            _by_rising_axis(axes, windows),
-            reduction,
-            divisor,
-            Numbering() if indices or call.return_indices else None,
-            call.rounding("even"),
-        )
-
-
-def _by_rising_axis(axes: Sequence[int], entries: Sequence[_Entry]) -> tuple[_Entry, ...]:
-    return tuple(entries[axes.index(axis)] for axis in sorted(axes))
-
-
-@dataclass(frozen=True)
-class _MaySkip(_Function):
-    skipna: bool = field(default=False, kw_only=True)
-    nodata: float | None = field(default=None, kw_only=True)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.flag("skipna", self.skipna)
-        if self.nodata is not None and not isinstance(self.nodata, bool):
-            checks.real("nodata", self.nodata)
-
-    @classmethod
-    def as_literals(cls, attributes: Attributes) -> Attributes:
-        nodata = attributes.get("nodata")
-        if getattr(nodata, "shape", ()) != () or nodata == nodata:
-            return attributes
-        checks.flag("skipna", attributes.get("skipna", False))
-        return attributes | {"skipna": True, "nodata": None}  # NaN, as raster files declare it
-
-    @property
-    def usual_dtype(self) -> str:
-        return "float32" if abs(self.nodata or 0) <= _LARGEST_FLOAT32 else "float64"
-
-    def _pool(
-        self, call: Call, reduction: Reduction, divisor: int | None = None, indices: bool = False
-    ) -> Pool:
-        nan, result = bool(self.skipna) and is_float(call.dtype), reduction.result_type(call.dtype)
-        if self.nodata is not None:
-            values = (held_by(dtype, "nodata", self.nodata) for dtype in (call.dtype, result))
-            reduction = Skipping(reduction, Missing(nan, *values))
-        elif nan and is_float(result):
-            reduction = Skipping(reduction, Missing(nan))
-        elif nan:
-            raise PoolingError(
-                f"skipna=True: dtype {result} has no NaN for a window with no cell left: "
-                "give nodata, or a float dtype"
-            )
-        return super()._pool(call, reduction, divisor, indices)
-
-
-@dataclass(frozen=True)
-class _Summing(_MaySkip):
-    dtype: str | None = field(default=None, kw_only=True)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.dtype == "bool":
-            raise PoolingError("dtype='bool' cannot hold a sum or an average: name a number")
-
-    @classmethod
-    def as_literals(cls, attributes: Attributes) -> Attributes:
-        if (dtype := attributes.get("dtype")) is not None:
-            attributes = attributes | {"dtype": element_type(dtype).name}
-        return super().as_literals(attributes)
-
-    @property
-    def usual_dtype(self) -> str:
-        """Floats could leave a NaN, which an integer result cannot keep."""
-        whole = self.dtype is not None and not is_float(element_type(self.dtype))
-        return "int64" if whole and self.skipna and self.nodata is None else super().usual_dtype
-
+class _Summing(Typed, MaySkip):
     def _mean(self, call: Call) -> Reduction:
         same = self.dtype is None or self.dtype == call.dtype.name
         return Mean() if same else MeanAs(element_type(self.dtype))
 
 
 @dataclass(frozen=True)
-class _Windowed(_Function):
-    kernel: Any
-    stride: Any = None
-    padding: Any = 0
-    dilation: Any = field(default=1, kw_only=True)
-    ceil_mode: bool = field(default=False, kw_only=True)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        checks.integers("kernel", self.kernel)
-        checks.integers("stride", self.kernel if self.stride is None else self.stride)
-        checks.integers("dilation", self.dilation)
-        checks.flag("ceil_mode", self.ceil_mode)
-        if isinstance(self.padding, str):
-            checks.choice("padding", self.padding, ("same", "valid"))
-        else:
-            _pad_pairs(self.padding)
-
-    @property
-    def _lengths(self) -> Any:
-        return self.kernel
-
-    @property
-    def _divisor_rule(self) -> DivisorRule:
-        return "valid"
-
-    def _windows(self, sizes: Shape) -> tuple[Windows, ...]:
-        rank = len(sizes)
-        kernels = checks.per_axis("kernel", self.kernel, rank)
-        strides = kernels if self.stride is None else checks.per_axis("stride", self.stride, rank)
-        dilations = checks.per_axis("dilation", self.dilation, rank)
-        if self.padding == "same":
-            pads = list(map(same_pads, sizes, kernels, strides, dilations))
-        else:
-            pads = _pad_pairs(0 if self.padding == "valid" else self.padding)
-        if len(pads) not in (1, rank):
-            raise PoolingError(
-                f"padding={self.padding!r}: has {len(pads)} entries, needs one or one for each "
-                f"of the {rank} pooled axes"
-            )
-        axes = zip(sizes, kernels, strides, pads * (rank // len(pads)), dilations, strict=True)
-        return tuple(
-            sliding(
-                *axis, rule="ceil_drop" if self.ceil_mode else "floor", divisor=self._divisor_rule
-            )
-            for axis in axes
-        )
-
-
-@dataclass(frozen=True)
-class MaxPool(_MaySkip, _Windowed):
+class MaxPool(MaySkip, Kernelled):
     name: ClassVar[str] = "max_pool"
     return_indices: bool = field(default=False, kw_only=True)
 
-    def describe(self, call: Call) -> Pool:
+    def describe(self, call: Call) -> Windowed:
         return self._pool(call, Max(), indices=checks.flag("return_indices", self.return_indices))
 
     @classmethod
@@ -247,47 +71,159 @@ class MaxPool(_MaySkip, _Windowed):
 
 
 @dataclass(frozen=True)
-class MinPool(_MaySkip, _Windowed):
+class MinPool(MaySkip, Kernelled):
     name: ClassVar[str] = "min_pool"
     return_indices: bool = field(default=False, kw_only=True)
 
-    def describe(self, call: Call) -> Pool:
+    def describe(self, call: Call) -> Windowed:
         return self._pool(call, Min(), indices=checks.flag("return_indices", self.return_indices))
 
 
 @dataclass(frozen=True)
-class SumPool(_Summing, _Windowed):
+class SumPool(_Summing, Kernelled):
     name: ClassVar[str] = "sum_pool"
 
-    def describe(self, call: Call) -> Pool:
+    def describe(self, call: Call) -> Windowed:
         return self._pool(call, Sum(None if self.dtype is None else element_type(self.dtype)))
 
 
 @dataclass(frozen=True)
-class ModePool(_Windowed):
-    name: ClassVar[str] = "mode_pool"
-
+class _Ranking(MaySkip, Kernelled):
     def __post_init__(self) -> None:
         super().__post_init__()
         if set(checks.integers("dilation", self.dilation)) != {1}:
-            raise Mode().refused_by("dilated windows")
+            raise PoolingError(f"dilation={self.dilation}: {self.name} takes no dilated windows")
+
+
+@dataclass(frozen=True)
+class ModePool(_Ranking):
+    name: ClassVar[str] = "mode_pool"
+    most_taps: ClassVar[float] = Mode.MOST_TAPS
+    takes_footprints: ClassVar[bool] = False
 
     @property
     def usual_dtype(self) -> str:
         return "int64"
 
-    def describe(self, call: Call) -> Pool:
-        pool = self._pool(call, Mode())
-        if (taps := math.prod(windows.longest for windows in pool.windows)) > Mode.MOST_TAPS:
-            raise PoolingError(
-                f"kernel={self.kernel} makes a window of {taps} cells: "
-                f"mode_pool takes at most {Mode.MOST_TAPS}"
-            )
-        return pool
+    def describe(self, call: Call) -> Windowed:
+        return self._pool(call, Mode())
 
 
 @dataclass(frozen=True)
-class AvgPool(_Summing, _Windowed):
+class MedianPool(Typed, _Ranking):
+    name: ClassVar[str] = "median_pool"
+    most_taps: ClassVar[float] = Quantile.MOST_TAPS
+
+    def describe(self, call: Call) -> Windowed:
+        return self._pool(call, Quantile(dtype=self._given_type))
+
+
+@dataclass(frozen=True)
+class _Fraction:
+    q: float
+
+
+@dataclass(frozen=True)
+class QuantilePool(MedianPool, _Fraction):
+    name: ClassVar[str] = "quantile_pool"
+    method: QuantileMethod = field(default="linear", kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.choice("method", self.method, get_args(QuantileMethod))
+        if not 0 <= checks.real("q", self.q) <= 1:
+            raise PoolingError(f"q={self.q}: must be from 0 to 1")
+
+    def describe(self, call: Call) -> Windowed:
+        return self._pool(call, Quantile(float(self.q), self.method, self._given_type))
+
+
+@dataclass(frozen=True)
+class VarPool(Typed, MaySkip, Kernelled):
+    name: ClassVar[str] = "var_pool"
+    ddof: int = field(default=0, kw_only=True)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        checks.integer("ddof", self.ddof, 0)
+
+    def describe(self, call: Call) -> Windowed:
+        return self._pool(call, Variance(self.ddof, isinstance(self, StdPool), self._given_type))
+
+
+@dataclass(frozen=True)
+class StdPool(VarPool):
+    name: ClassVar[str] = "std_pool"
+
+
+@dataclass(frozen=True)
+class _Weights:
+    weights: Any
+
+
+@dataclass(frozen=True)
+class WeightedPool(Typed, Padded, _Weights):
+    name: ClassVar[str] = "weighted_pool"
+    stride: Any = 1
+
+    def __post_init__(self) -> None:
+        for taps in self._each_axis:
+            if not checks.is_sequence(taps) or not 0 < len(taps) <= Weighted.MOST_TAPS:
+                raise PoolingError(
+                    f"weights must be a sequence of 1 to {Weighted.MOST_TAPS:,} numbers, "
+                    "or one such for each pooled axis"
+                )
+            if not all(math.isfinite(checks.real("a weight", weight)) for weight in taps):
+                raise PoolingError("weights holds an infinity: each must be finite")
+        super().__post_init__()
+
+    @classmethod
+    def as_literals(cls, attributes: Attributes) -> Attributes:
+        if (rank := getattr(attributes["weights"], "ndim", 1)) > 1:
+            raise PoolingError(
+                f"weights is an array of {rank} axes, like a kernel that is not separable: "
+                "give one sequence for all pooled axes, or a list with one for each"
+            )
+        return super().as_literals(attributes)
+
+    @property
+    def _is_nested(self) -> bool:
+        return checks.is_sequence(self.weights) and any(map(checks.is_sequence, self.weights))
+
+    @property
+    def _each_axis(self) -> Any:
+        return self.weights if self._is_nested else (self.weights,)
+
+    @property
+    def _lengths(self) -> Any:
+        return tuple(map(len, self.weights)) if self._is_nested else len(self.weights)
+
+    def describe(self, call: Call) -> Windowed:
+        axes, result, given = self.axes(call.shape), self._number_type(call), self._each_axis
+        if len(given) not in (1, len(axes)):
+            raise PoolingError(
+                f"weights has {len(given)} sequences, needs one or one for each of the "
+                f"{len(axes)} pooled axes"
+            )
+        if call.input_quant is not None:
+            raise PoolingError("weighted_pool is not offered by quantised pooling (input_quant)")
+        if self.dtype is None and result.kind == "u" and min(map(min, given)) < 0:
+            raise PoolingError(
+                f"weights holds a negative number, but dtype {result} has none: "
+                "give a dtype for the result, such as 'float32'"
+            )
+        weights = by_rising_axis(axes, given * (len(axes) // len(given)))
+        self._require_taps(len(axes))
+        fewest = missing.fewest if (missing := self._missing(call.dtype, result)) else 1
+
+        def make(shape: Shape, axes: Any, windows: Any) -> Weighted:
+            return Weighted(shape, call.dtype, axes, windows, result, weights, fewest)
+
+        return self._with_border(call, axes, make)
+
+
+@dataclass(frozen=True)
+class AvgPool(_Summing, Kernelled):
     name: ClassVar[str] = "avg_pool"
     count_include_pad: bool | None = field(default=None, kw_only=True)
     divisor: int | None = field(default=None, kw_only=True)
@@ -308,7 +244,7 @@ class AvgPool(_Summing, _Windowed):
             counts = not isinstance(self.padding, str)
         return "padded" if counts else "valid"
 
-    def describe(self, call: Call) -> Pool:
+    def describe(self, call: Call) -> Windowed:
         return self._pool(call, self._mean(call), self.divisor)
 
     @classmethod
@@ -324,15 +260,16 @@ class _Exponent:
 
 
 @dataclass(frozen=True)
-class LpPool(_Windowed, _Exponent):  # the last base's fields come first: lp_pool(p, kernel)
+class LpPool(Kernelled, _Exponent):  # the last base's fields come first: lp_pool(p, kernel)
     name: ClassVar[str] = "lp_pool"
+    takes_footprints: ClassVar[bool] = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if not 0 < checks.real("p", self.p) < math.inf:
             raise PoolingError(f"p={self.p}: must be positive and finite")
 
-    def describe(self, call: Call) -> Pool:
+    def describe(self, call: Call) -> Windowed:
         return self._pool(call, Norm(float(self.p)), divisor=1)
 
     @classmethod
@@ -342,7 +279,7 @@ class LpPool(_Windowed, _Exponent):  # the last base's fields come first: lp_poo
 
 
 @dataclass(frozen=True)
-class _Adaptive(_Function):
+class _Adaptive(Function):
     size: Any
 
     def __post_init__(self) -> None:
@@ -358,7 +295,7 @@ class _Adaptive(_Function):
     def adapts(self) -> bool:
         return True
 
-    def _windows(self, sizes: Shape) -> tuple[Windows, ...]:
+    def _windows(self, sizes: Shape) -> Sequence[Windows]:
         wanted = self.size
         if checks.is_sequence(wanted) and len(wanted) == len(sizes):
             # As in PyTorch, None keeps an axis's length.
@@ -372,11 +309,11 @@ class _Adaptive(_Function):
 
 
 @dataclass(frozen=True)
-class AdaptiveMaxPool(_MaySkip, _Adaptive):
+class AdaptiveMaxPool(MaySkip, _Adaptive):
     name: ClassVar[str] = "adaptive_max_pool"
     return_indices: bool = field(default=False, kw_only=True)
 
-    def describe(self, call: Call) -> Pool:
+    def describe(self, call: Call) -> Windowed:
         return self._pool(call, Max(), indices=checks.flag("return_indices", self.return_indices))
 
 
@@ -384,15 +321,34 @@ class AdaptiveMaxPool(_MaySkip, _Adaptive):
 class AdaptiveAvgPool(_Summing, _Adaptive):
     name: ClassVar[str] = "adaptive_avg_pool"
 
-    def describe(self, call: Call) -> Pool:
+    def describe(self, call: Call) -> Windowed:
         return self._pool(call, self._mean(call))
 
 
 @dataclass(frozen=True)
-class GlobalMaxPool(_MaySkip):
+class AreaPool(_Summing, _Adaptive):
+    name: ClassVar[str] = "area_pool"
+
+    def describe(self, call: Call) -> Windowed:
+        result, mean = self._number_type(call), self._pool(call, self._mean(call))
+        if all(w.size % w.count == 0 for w in mean.windows):
+            return mean
+        if call.input_quant is not None:
+            raise PoolingError("area_pool is not offered by quantised pooling (input_quant)")
+        windows = tuple(exact_areas(w.size, w.count) for w in mean.windows)
+        missing = self._missing(call.dtype, result)
+        return Area(call.shape, call.dtype, mean.axes, windows, result, missing)
+
+    @classmethod
+    def spellings(cls, pool: Pool, axes: Sequence[Axis]) -> Iterator[Attributes]:
+        return iter(())
+
+
+@dataclass(frozen=True)
+class GlobalMaxPool(MaySkip):
     name: ClassVar[str] = "global_max_pool"
 
-    def describe(self, call: Call) -> Pool:
+    def describe(self, call: Call) -> Windowed:
         return self._pool(call, Max())
 
 
@@ -400,12 +356,12 @@ class GlobalMaxPool(_MaySkip):
 class GlobalAvgPool(_Summing):
     name: ClassVar[str] = "global_avg_pool"
 
-    def describe(self, call: Call) -> Pool:
+    def describe(self, call: Call) -> Windowed:
         return self._pool(call, self._mean(call))
 
 
 @dataclass(frozen=True)
-class MaxUnpool(_Function):
+class MaxUnpool(Function):
     name: ClassVar[str] = "max_unpool"
     input_names: ClassVar[tuple[str, ...]] = ("values", "indices")
     size: Any
@@ -416,7 +372,7 @@ class MaxUnpool(_Function):
 
     def describe(self, call: Call) -> Unpool:
         axes = self.axes(call.shape)
-        size = _by_rising_axis(axes, checks.per_axis("size", self.size, len(axes)))
+        size = by_rising_axis(axes, checks.per_axis("size", self.size, len(axes)))
         numbering, fill = Numbering("plane", call.index_type()), call.unpool_fill()
         return Unpool(call.shape, call.dtype, tuple(sorted(axes)), size, numbering, fill=fill)
 
@@ -426,6 +382,12 @@ OPERATORS = (
     MinPool,
     SumPool,
     ModePool,
+    MedianPool,
+    QuantilePool,
+    VarPool,
+    StdPool,
+    WeightedPool,
+    AreaPool,
     AvgPool,
     LpPool,
     AdaptiveMaxPool,

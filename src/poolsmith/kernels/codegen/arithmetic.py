@@ -3,10 +3,12 @@
 import math
 from typing import NamedTuple
 
-from poolsmith.core.dtypes import finite_range, is_float, working_float
+import numpy as np
+
+from poolsmith.core.dtypes import DType, finite_range, is_float, working_float
 from poolsmith.core.pool import Pool
 from poolsmith.core.quant import Ties
-from poolsmith.core.reductions import LARGER, SMALLER, SUM, Norm, Reduction
+from poolsmith.core.reductions import JOINT, LARGER, SMALLER, SUM, Missing, Norm, Reduction
 from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.numerics import SHORT_TOTALS, is_small_integer
 from poolsmith.kernels.codegen.vector import F32, F64, I16, I32, I64, I128, Kind
@@ -47,7 +49,9 @@ class Arithmetic(NamedTuple):
     reciprocal: bool = False
     bounds: tuple[float, float] | None = None
     tally: Tally | None = None
-    """For a sum that leaves cells out."""
+    """Where cells are left out, and those present must be counted."""
+    avoided: tuple[float, float, float] | None = None
+    """Results from the first to the second would be stored as missing, and become the third."""
     unfinished: bool = False
     """Whether the partial result is stored as it is."""
 
@@ -55,7 +59,8 @@ class Arithmetic(NamedTuple):
     def kinds(self) -> tuple[Kind, ...]:
         """The fields of a partial result."""
         second = self.tally.kind if self.tally else self.key
-        return (self.total, second) if second else (self.total,)
+        own = (self.total,) * len(self.reduction.plain.merges)
+        return (*own, second) if second else own
 
     @property
     def ranks(self) -> bool:
@@ -71,7 +76,7 @@ class Arithmetic(NamedTuple):
     @property
     def costly_lift(self) -> bool:
         """Whether lifting a cell costs so much that each should be lifted only once."""
-        return isinstance(self.reduction, Norm) and not is_small_integer(self.reduction.p)
+        return isinstance(norm := self.reduction.plain, Norm) and not is_small_integer(norm.p)
 
 
 class WindowBounds(NamedTuple):
@@ -87,9 +92,10 @@ class WindowBounds(NamedTuple):
 
 def require_offered(reduction: Reduction) -> None:
     """Refuse a reduction whose algebra the generated code cannot follow."""
-    extreme = reduction.selects and reduction.merges in ((LARGER,), (SMALLER,))
-    one_field = reduction.merges in ((LARGER,), (SMALLER,), (SUM,)) and not reduction.skips_nan
-    if not (extreme or one_field or reduction.missing):
+    plain = reduction.plain
+    extreme = plain.selects and plain.merges in ((LARGER,), (SMALLER,))
+    known = plain.merges and set(plain.merges) <= {LARGER, SMALLER, SUM, JOINT}
+    if not (extreme or (known and not plain.selects and not plain.skips_nan)):
         raise reduction.refused_by("the compiled kernels")
 
 
@@ -102,18 +108,33 @@ def arithmetic_for(pool: Pool, windows: WindowBounds, *, totals: bool = False) -
         chosen = _exact_sum(pool, windows)
     else:
         wide = max(working_float(pool.dtype).itemsize, working_float(pool.result_type).itemsize)
-        total = F64 if wide == 8 else F32
+        total = F64 if wide == 8 or len(pool.reduction.plain.merges) > 1 else F32
         # A float32 is rounded to an integer only where it is known to be small.
         quotient = total if is_float(pool.result_type) else F64
         chosen = Arithmetic(pool.reduction, total, quotient, rescales=_rescales(pool))
-    if pool.reduction.missing and not pool.reduction.selects:
+    if pool.reduction.merges != pool.reduction.plain.merges:
         chosen = _tallied(pool, windows, chosen, totals)
     if totals:
         return chosen._replace(quotient=None, ties=pool.rounding.ties, unfinished=True)
+    if pool.reduction.missing and pool.reduction.is_average:
+        chosen = chosen._replace(avoided=avoided(pool.reduction.missing, pool.result_type))
     ties, bounds = pool.rounding.ties, _bounds(pool, chosen)
     if (ties, bounds) == (chosen.ties, chosen.bounds):  # the usual case, and `_replace` is slow
         return chosen
     return chosen._replace(ties=ties, bounds=bounds)
+
+
+def avoided(missing: Missing, result: DType) -> tuple[float, float, float] | None:
+    """As `Arithmetic` has it. A half float is computed wider, so a whole interval rounds to it."""
+    if missing.value is None:
+        return None
+    blank, beside = missing.blank, missing.beside(result)
+    if not (is_float(result) and result.itemsize == 2):
+        return blank, blank, beside
+    with np.errstate(all="ignore"):
+        next_ones = np.nextafter(np.full(2, blank, result), np.array([-np.inf, np.inf], result))
+    below, above = (float(n) if math.isfinite(n) else blank for n in next_ones)
+    return (blank + below) / 2, (blank + above) / 2, beside
 
 
 def _rescales(pool: Pool) -> bool:

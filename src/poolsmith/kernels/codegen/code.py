@@ -41,6 +41,13 @@ class Code:
         self.builder = ir.IRBuilder(self.function.append_basic_block())
         self.arguments = [Value(self.builder, node, I64) for node in self.function.args]
 
+    def routine(self, arguments: int) -> "Code":
+        """Another function of the same module, for `call`. It returns an integer."""
+        module = self.function.module
+        other = Code(module, self.machine, module.get_unique_name("routine"), arguments, True)
+        other.function.linkage = "internal"
+        return other
+
     def finish(self, result: "Int | None" = None) -> None:
         if result is None:
             self.builder.ret_void()
@@ -146,8 +153,8 @@ class Code:
     def stack(self, words: int) -> Value:
         """The address of room on the stack."""
         with self.builder.goto_entry_block():
-            room = self.builder.alloca(llvm_type(I64), words)
-        return Value(self.builder, self.builder.ptrtoint(room, llvm_type(I64)), I64)
+            room = self.builder.ptrtoint(self.builder.alloca(llvm_type(I64), words), llvm_type(I64))
+        return Value(self.builder, room, I64)
 
     def atomic(self, operation: str, address: Int, operand: Int) -> Value:
         """Atomically "add", "or" or "xchg" a word; the result is what it held before."""

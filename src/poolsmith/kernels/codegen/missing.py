@@ -1,30 +1,36 @@
 """Leaving missing cells out, as generated code: `core.reductions.Skipping` for a `Reducer`.
 
-A sum counts the cells that are present in a tally. A selection with indices gives a missing cell
-a late key. One without needs no second field: it compares ranks, the worst of which is "missing".
+The cells that are present are counted in a tally. A selection with indices gives a missing cell a
+late key instead. One without compares ranks, the worst of which is "missing".
 """
+
+from collections.abc import Sequence
 
 from poolsmith.core.reductions import SMALLER, Missing
 from poolsmith.kernels.codegen.arithmetic import Arithmetic
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.numerics import mirrored
-from poolsmith.kernels.codegen.vector import F64, I64, Kind, Value, constant, select
+from poolsmith.kernels.codegen.vector import BOOL, F64, I64, Kind, Value, constant, select
 
 _BITS_OF_2_TO_52 = 0x4330 << 48
 
 
-def lift(arithmetic: Arithmetic, cell: Value, identity: float) -> State:
-    absent = _is_absent(_missing(arithmetic), cell)
+def lift(arithmetic: Arithmetic, cell: Value, fields: State, blanks: Sequence[float]) -> State:
+    """The partial result, from the `fields` that the cell would give if it were present."""
+    absent, tally = is_absent(_missing(arithmetic), cell), arithmetic.tally
     if arithmetic.ranks:
-        return (select(absent, identity, _rank(arithmetic, cell, identity)),)
-    value, kind = select(absent, identity, cell.cast(arithmetic.total)), arithmetic.kinds[1]
-    if (tally := arithmetic.tally) is None:
+        fields = (_rank(arithmetic, cell, blanks[0]),)
+    fields = tuple(select(absent, *pair) for pair in zip(blanks, fields, strict=True))
+    if len(arithmetic.kinds) == len(fields):
+        return fields
+    kind = arithmetic.kinds[-1]
+    if tally is None:
         if_present, if_absent = 0, _late_key(kind)
     elif tally.missing_shift:
         if_present, if_absent = 1, 1 << tally.missing_shift
     else:
-        return value, (~absent).cast(kind)
-    return value, select(absent, if_absent, constant(cell.builder, kind, [if_present]))
+        return *fields, (~absent).cast(kind)
+    return *fields, select(absent, if_absent, constant(cell.builder, kind, [if_present]))
 
 
 def unranked(arithmetic: Arithmetic, rank: Value, worst: float, result: Kind) -> Value:
@@ -32,7 +38,7 @@ def unranked(arithmetic: Arithmetic, rank: Value, worst: float, result: Kind) ->
     blank = _missing(arithmetic).blank
     if result.family == "f":
         cell = mirrored(rank).bits_as(result)
-    elif arithmetic.reduction.merges == (SMALLER,):
+    elif arithmetic.reduction.merges[0] == SMALLER:
         cell = select(rank >= blank, rank + 1, rank)
     else:
         cell = select(rank <= blank, rank - 1, rank)
@@ -45,7 +51,7 @@ def divisors_left(arithmetic: Arithmetic, partial: State, divisors: State) -> St
     tally, kind = arithmetic.tally, arithmetic.quotient
     if tally is None or kind is None or not tally.divides:
         return divisors
-    count = partial[1] >> tally.missing_shift
+    count = partial[-1] >> tally.missing_shift
     if count.kind.bits >= 64 and kind.family == "f":
         # Few processors convert 64-bit lanes, but a count fits the mantissa of 2**52.
         count = (count.cast(I64) | _BITS_OF_2_TO_52).bits_as(F64) - 2.0**52
@@ -56,12 +62,24 @@ def divisors_left(arithmetic: Arithmetic, partial: State, divisors: State) -> St
 
 
 def or_blank(arithmetic: Arithmetic, partial: State, value: Value) -> Value:
-    """The value, but for windows in which every cell is missing."""
+    """The value, but for windows with too few cells."""
+    missing = _missing(arithmetic)
     if (tally := arithmetic.tally) is None:
-        none_left = partial[1] >= _late_key(partial[1].kind)
+        too_few = partial[1] >= _late_key(partial[1].kind)
     else:
-        none_left = (partial[1] << tally.missing_shift).equals(0)
-    chosen: Value = select(none_left, _missing(arithmetic).blank, value)
+        too_few = (
+            partial[-1] & (1 << tally.missing_shift) - 1 if tally.missing_shift else partial[-1]
+        ) < missing.fewest
+    chosen: Value = select(too_few, missing.blank, avoiding(arithmetic.avoided, value))
+    return chosen
+
+
+def avoiding(avoided: tuple[float, float, float] | None, value: Value) -> Value:
+    if avoided is None:
+        return value
+    low, high, instead = avoided
+    hit = value.equals(low) if low == high else (value >= low) & (value <= high)
+    chosen: Value = select(hit, instead, value)
     return chosen
 
 
@@ -70,9 +88,9 @@ def _missing(arithmetic: Arithmetic) -> Missing:
     return arithmetic.reduction.missing
 
 
-def _is_absent(missing: Missing, cell: Value) -> Value:
+def is_absent(missing: Missing, cell: Value) -> Value:
     if missing.value is None:
-        return cell.is_nan()
+        return cell.is_nan() if missing.nan else constant(cell.builder, BOOL, [0] * cell.lanes)
     return cell.equals(missing.value) | cell.is_nan() if missing.nan else cell.equals(missing.value)
 
 
@@ -88,7 +106,7 @@ def _rank(arithmetic: Arithmetic, cell: Value, worst: float) -> Value:
         rank = mirrored(cell.bits_as(arithmetic.total))
         rank = rank if missing.nan else select(cell.is_nan(), ~int(worst), rank)
     # The integers beyond the missing value each move one step, into the place that it leaves.
-    elif arithmetic.reduction.merges == (SMALLER,):
+    elif arithmetic.reduction.merges[0] == SMALLER:
         rank = select(cell > missing.blank, cell - 1, cell)
     else:
         rank = select(cell < missing.blank, cell + 1, cell)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 from poolsmith.core.quant import Ties
 from poolsmith.kernels.codegen.code import Code, State
@@ -18,8 +19,10 @@ from poolsmith.kernels.codegen.vector import (
     U32,
     U64,
     Kind,
+    Operand,
     Value,
     clamp,
+    known,
     larger,
     select,
 )
@@ -94,6 +97,32 @@ def round_to_integer(value: Value, ties: Ties, kind: Kind) -> Value:
     if ties == "up":
         nearest += (value - (shifted - shifter)).equals(0.5).cast(word)
     return nearest.cast(kind)
+
+
+def saturated(value: Value, ties: Ties, result: Kind, low: float, high: float) -> Value:
+    """The nearest integer to any float but NaN, within these bounds, in a kind that holds them."""
+    if result.bits == 64:
+        # Floats from 2**52 up are whole numbers already, and `high` itself is not a float.
+        large = clamp(value, float(low), math.nextafter(high, 0)).cast(result)
+        small = round_to_integer(clamp(value, low, 2.0**51), ties, I64).cast(result)
+        whole: Value = select(
+            value >= float(high), high, select(abs(value) < 2.0**51, small, large)
+        )
+        return whole
+    return round_to_integer(clamp(value, low, high), ties, I32 if result.bits < 32 else I64)
+
+
+def add_product(a: Operand, b: Operand, c: Operand) -> Any:
+    """`a + b * c`, fused where the processor can. Python's 0 and 1 cost nothing."""
+    if known(b, 0) or known(c, 0):
+        return a
+    if known(a, 0):
+        return b * c
+    if not isinstance(c, Value):
+        b, c = c, b
+    if known(b, 1) or not isinstance(c, Value):
+        return a + b * c
+    return c.intrinsic("fmuladd", b, a) if c.kind.family == "f" else a + b * c
 
 
 SHORT_TOTALS = 2**13

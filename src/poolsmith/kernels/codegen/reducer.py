@@ -1,13 +1,13 @@
 """A reduction's algebra as generated code: lift a cell, merge partial results, finish a window."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import reduce
 from itertools import cycle
+from typing import Any
 
 import numpy as np
 
-from poolsmith.core.reductions import LARGER
+from poolsmith.core.reductions import LARGER, SUM, Maths, Merge
 from poolsmith.kernels.codegen import missing, numerics
 from poolsmith.kernels.codegen.arithmetic import Arithmetic
 from poolsmith.kernels.codegen.code import Code, State
@@ -20,6 +20,7 @@ from poolsmith.kernels.codegen.vector import (
     I128,
     Int,
     Kind,
+    Operand,
     Predicate,
     Value,
     clamp,
@@ -34,8 +35,8 @@ _BLOCK = 64  # terms added in a row before a float sum moves on to a wider total
 
 
 class Reducer:
-    """A partial result is a tuple: the total or the best cell, then the winner's key if there are
-    indices, or the tally if a sum leaves cells out.
+    """A partial result is a tuple: the reduction's fields, then the winner's key if there are
+    indices, or the tally if cells are left out.
 
     Without keys, a longer tuple is several partial results that are merged side by side.
     """
@@ -52,39 +53,45 @@ class Reducer:
         self._ratio_bits = ratio_bits
         self.reduction = arithmetic.reduction
         self.kinds = arithmetic.kinds
-        self._largest = self.reduction.merges == (LARGER,)
+        self._largest = self.reduction.merges[0] == LARGER
         self._better = larger if self._largest else smaller
         self._is_float = arithmetic.total.family == "f"
         self._nan_safe = arithmetic.selects_nan and arithmetic.nan_safe
+        self._maths = Maths(numerics.power, select, numerics.add_product, self._merged)
+        # NumPy has no 128-bit integer, which only a sum needs.
+        dtype = np.dtype(f"{arithmetic.total.family}{min(arithmetic.total.size, 8)}")
+        self._blanks = [merge.identity(dtype) for merge in self.reduction.plain.merges]
 
     def identity(self, lanes: int) -> State:
-        total, key = self.arithmetic.total, self.arithmetic.key
-        value = self.code.value(self._identity(), total, lanes)
-        if self.arithmetic.tally:
-            return value, self.code.value(0, self.arithmetic.tally.kind, lanes)
         # Padding has a later key than any cell, so it loses even to -inf.
-        return (value, self.code.value(2 ** (key.bits - 2), key, lanes)) if key else (value,)
+        last = 2 ** (self.arithmetic.key.bits - 2) if self.arithmetic.key else 0
+        return self.as_values([*self._blanks, last], lanes)
 
-    def _identity(self) -> float:
-        total = self.arithmetic.total
-        # NumPy has no 128-bit integer, which only a sum needs.
-        return self.reduction.identity(np.dtype(f"{total.family}{min(total.size, 8)}"))
+    def as_values(self, fields: Sequence[Operand], lanes: int) -> State:
+        pairs = zip(fields, self.kinds, strict=False)
+        return tuple(self.code.value(field, kind, lanes) for field, kind in pairs)
 
     def lift(self, cell: Value) -> State:
+        fields = self.as_values(self.lifted_fields(cell), cell.lanes)
         if self.reduction.missing:
-            return missing.lift(self.arithmetic, cell, self._identity())
-        value, reduction = cell.cast(self.arithmetic.total), self.reduction
-        if self.arithmetic.nans:
-            value = numerics.mirrored(value) - self.arithmetic.nans
-        elif reduction.selects:
-            if self._is_float and reduction.skips_nan:
-                value = larger(value.like(self._identity()), value)
-        else:
-            if self.arithmetic.rescales:
-                value -= self.code.value(self._input_zero, value.kind)
-            (value,) = reduction.lift(value, numerics.power)
+            return missing.lift(self.arithmetic, cell, fields, self._blanks)
         key = self.arithmetic.key
-        return (value, self.code.value(0, key, value.lanes)) if key else (value,)
+        return (*fields, self.code.value(0, key, cell.lanes)) if key else fields
+
+    def lifted_fields(self, cell: Value) -> tuple[Any, ...]:
+        """The reduction's own fields for a cell that is present. Some may be plain numbers."""
+        reduction = self.reduction.plain
+        if self.arithmetic.ranks:
+            return (cell.bits_as(self.arithmetic.total),)
+        value = cell.cast(self.arithmetic.total)
+        if self.arithmetic.nans:
+            return (numerics.mirrored(value) - self.arithmetic.nans,)
+        if reduction.selects:
+            skips = self._is_float and reduction.skips_nan and not self.reduction.missing
+            return (larger(value.like(self._blanks[0]), value) if skips else value,)
+        if self.arithmetic.rescales:
+            value -= self.code.value(self._input_zero, value.kind)
+        return reduction.lift(value, self._maths)
 
     def at_tap(self, partial: State, tap: Int, key_shift: int) -> State:
         """The same partial result, seen from a window in which it starts at `tap`."""
@@ -98,7 +105,9 @@ class Reducer:
     def merge(self, a: State, b: State, in_order: bool = False) -> State:
         """`in_order` promises that `a` holds a cell, and wins a tie."""
         if self.arithmetic.key is None:
-            return tuple(map(self._merged, a, b))
+            size = len(self.kinds)
+            pairs = ((a[n : n + size], b[n : n + size]) for n in range(0, len(a), size))
+            return sum((self.reduction.merge(*pair, self._maths) for pair in pairs), ())
         wins, tied = b[0] > a[0] if self._largest else b[0] < a[0], a[0]
         if not in_order or self.reduction.missing:
             earlier = b[0].equals(a[0]) & (b[1] < a[1])
@@ -110,13 +119,15 @@ class Reducer:
         wins |= b[0].is_nan() & (~a[0].is_nan() | (b[1] > a[1]))
         return select(wins, b[0], a[0]), select(wins, b[1], a[1])
 
-    def _merged(self, a: Value, b: Value) -> Value:
-        if self.reduction.sums:
+    def _merged(self, how: Merge, a: Value, b: Value) -> Value:
+        if how == SUM:
             return a + b
-        if self._nan_safe and self.code.machine.is_arm:
-            return a.intrinsic("maximum" if self._largest else "minimum", b)
-        best: Value = self._better(a, b)
-        return select(b.is_nan(), b, best) if self._nan_safe else best
+        # A maximum beside other fields always takes care: only a lone one is watched for NaN.
+        careful = self._nan_safe if self.reduction.idempotent else a.kind.family == "f"
+        if careful and self.code.machine.is_arm:
+            return a.intrinsic("maximum" if how == LARGER else "minimum", b)
+        best: Value = (larger if how == LARGER else smaller)(a, b)
+        return select(b.is_nan(), b, best) if careful else best
 
     def merge_all(self, partials: Sequence[State], in_order: bool = False) -> State:
         return reduce(lambda a, b: self.merge(a, b, in_order), partials)
@@ -184,14 +195,16 @@ class Reducer:
         if arithmetic.unfinished:
             return partial[0]
         if not self.reduction.missing:
-            return self._finished(partial[0], divisors, result)
+            return self._finished(partial, divisors, result)
         if arithmetic.ranks:
-            return missing.unranked(arithmetic, partial[0], self._identity(), result)
+            value = missing.unranked(arithmetic, partial[0], self._blanks[0], result)
+            return missing.or_blank(arithmetic, partial, value) if arithmetic.tally else value
         divisors = missing.divisors_left(arithmetic, partial, divisors)
-        value = self._finished(partial[0], divisors, result)
+        value = self._finished(partial, divisors, result)
         return missing.or_blank(arithmetic, partial, value.cast(result))
 
-    def _finished(self, total: Value, divisors: State, result: Kind) -> Value:
+    def _finished(self, partial: State, divisors: State, result: Kind) -> Value:
+        total, *others = partial[: len(self._blanks)]
         quotient, bounds = self.arithmetic.quotient, self.arithmetic.bounds
         divisor = divisors[0] if divisors else None
         if self.arithmetic.nans:
@@ -206,14 +219,14 @@ class Reducer:
         elif quotient is None:
             value = total
         else:
-            value = self._real(total.cast(I32) if total.kind.bits < 32 else total, divisor)
+            value = self._real(total.cast(I32) if total.kind.bits < 32 else total, divisor, *others)
             if result.family != "f":
                 return self._rounded(value, result)
         return value if bounds is None else clamp(value, *bounds)
 
-    def _real(self, total: Value, divisor: "Value | None") -> Value:
+    def _real(self, total: Value, divisor: "Value | None", *others: Value) -> Value:
         assert self.arithmetic.quotient is not None
-        reduction, kind = self.reduction, self.arithmetic.quotient
+        reduction, kind = self.reduction.plain, self.arithmetic.quotient
         value = total.cast(kind)
         ratio: Value | float = 1
         if self.arithmetic.rescales and value.kind == F64:
@@ -221,7 +234,7 @@ class Reducer:
         if reduction.selects:  # a cell that was not lifted still has its zero point
             value -= self.code.value(self._input_zero, F64)
         by = 1 if divisor is None else divisor
-        real: Value = reduction.finish([value], by, ratio, numerics.power)
+        real: Value = reduction.finish([value, *others], by, ratio, self._maths)
         return real
 
     def _rounded(self, value: Value, result: Kind) -> Value:
@@ -230,12 +243,7 @@ class Reducer:
         if self._is_float:
             value = select(value.is_nan(), 0, value)
         if result.bits == 64:
-            # Floats from 2**52 up are whole numbers already, and `high` itself is not a float.
-            large = clamp(value, float(low), math.nextafter(high, 0)).cast(result)
-            small = numerics.round_to_integer(clamp(value, low, 2.0**51), ties, I64).cast(result)
-            whole = select(abs(value) < 2.0**51, small, large)
-            saturated: Value = select(value >= float(high), high, whole)
-            return saturated
+            return numerics.saturated(value, ties, result, low, high)
         word = I32 if result.bits < 32 else I64
         if value.kind != F32:
             reach = 2.0 ** (result.bits + 1)

@@ -100,6 +100,9 @@ class Value:
     def __truediv__(self, other: Operand) -> "Value":
         return self if known(other, 1) else self._binary(other, "fdiv", "")
 
+    def __rtruediv__(self, other: float) -> "Value":
+        return self.like(other) / self
+
     def __floordiv__(self, other: Int) -> "Value":
         """Rounds down, as Python does. The divisor is positive."""
         if isinstance(other, int) and other & (other - 1) == 0:

@@ -5,6 +5,7 @@ from typing import Any, TypeAlias
 
 from poolsmith.core.dtypes import Array
 from poolsmith.core.operations import (
+    Adjoint,
     Fractional,
     Gradient,
     Mask,
@@ -13,9 +14,10 @@ from poolsmith.core.operations import (
     Unmask,
     Unpool,
 )
-from poolsmith.core.pool import Pool
 from poolsmith.kernels.cpu.backward import gradient, masks, scatter
+from poolsmith.kernels.cpu.backward.adjoint import bind_adjoint
 from poolsmith.kernels.cpu.direct import fractional
+from poolsmith.kernels.cpu.forward import bind_forward
 from poolsmith.kernels.cpu.runtime.launch import Launch
 from poolsmith.kernels.cpu.runtime.memory import allocator
 from poolsmith.kernels.cpu.runtime.native import Shortcut
@@ -25,7 +27,7 @@ from poolsmith.kernels.layout import Layout, fresh_outputs, require_shapes
 Runner: TypeAlias = Callable[..., tuple[Array, ...]]
 
 _BINDERS: dict[type, Callable[[Any, Sequence[Layout]], pooling.BoundKernel]] = {
-    Pool: pooling.bind_pool,
+    Adjoint: bind_adjoint,
     Totals: pooling.bind_totals,
     Unpool: scatter.bind_unpool,
     Gradient: gradient.bind_gradient,
@@ -47,7 +49,7 @@ def prepare(
     targets = [Layout.of(array) for array in out] if out else fresh_outputs(operation, sources[0])
     require_shapes(operation, [*sources, *targets])
     makers = [] if out else [allocator(target, is_output=True) for target in targets]
-    bind = _BINDERS[type(operation)]
+    bind = _BINDERS.get(type(operation), bind_forward)  # which refuses unknown windows by name
     step = bind(operation, [*sources, *targets]) if targets[0].nbytes else lambda *_: None
     if out:
         return _into(None if fresh else operation, step, len(inputs))
@@ -83,7 +85,9 @@ def _all_of(makers: Sequence[Callable[..., Array]]) -> Callable[[Array], tuple[A
 
 def _into(operation: Operation | None, step: pooling.BoundKernel, inputs: int) -> Runner:
     unpool = operation if isinstance(operation, Unpool) else None
-    if isinstance(operation, Gradient) and operation.pool.numbering:
+    if isinstance(operation, Adjoint) or (
+        isinstance(operation, Gradient) and operation.pool.numbering
+    ):
         unpool = operation.routing()
 
     def into(*arrays: Array) -> tuple[Array, ...]:

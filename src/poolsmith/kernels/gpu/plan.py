@@ -8,7 +8,16 @@ import numpy as np
 
 from poolsmith.core.dtypes import DType, element_type, working_float
 from poolsmith.core.errors import PoolingError
-from poolsmith.core.operations import Fractional, Gradient, Mask, Operation, Totals, Unmask, Unpool
+from poolsmith.core.operations import (
+    Fractional,
+    Gradient,
+    Mask,
+    Operation,
+    Totals,
+    Unmask,
+    Unpool,
+    require_plain_windows,
+)
 from poolsmith.core.pool import Numbering, Pool
 from poolsmith.core.quant import Rounding
 from poolsmith.core.reductions import Max, Mean, Norm, Reduction
@@ -39,6 +48,7 @@ _NOT_OFFERED: dict[type, str] = {
 
 def plan(operation: Operation, layouts: Sequence[Layout], aligned: bool = True) -> Launches:
     """`layouts` are the inputs' and then the outputs'. `aligned` is as `Draft` takes it."""
+    require_plain_windows(operation, READER)
     for layout in layouts:
         if layout.dtype != element_type(layout.dtype):
             raise PoolingError(f"dtype {layout.dtype} is byte-swapped: {READER} need it native")

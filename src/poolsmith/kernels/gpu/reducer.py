@@ -48,7 +48,8 @@ class Algebra:
 
 def algebra_for(pool: Pool, last_key: int = 0) -> Algebra:
     """A thread's registers have 32 bits, so narrower types would only add conversions."""
-    if not pool.reduction.merges:
+    missing = pool.reduction.missing
+    if len(pool.reduction.plain.merges) != 1 or (missing and missing.fewest > 1):
         raise pool.reduction.refused_by(READER)
     taps = math.prod(windows.longest for windows in pool.windows)
     chosen = arithmetic_for(pool, WindowBounds(taps, taps, last_key.bit_length()))
@@ -74,10 +75,10 @@ class _GpuReducer(Reducer):
             return select(wins, b[0], a[0]), select(wins, b[1], a[1])
         return super().merge(a, b, in_order)
 
-    def _real(self, total: Value, divisor: "Value | None") -> Value:
+    def _real(self, total: Value, divisor: "Value | None", *others: Value) -> Value:
         if divisor is not None and self.reduction.linear and self.arithmetic.quotient == F32:
             return divided(self.code, total.cast(F32), divisor, finite=total.kind != F32)
-        return super()._real(total, divisor)
+        return super()._real(total, divisor, *others)
 
 
 def divided(code: Code, total: Value, count: Value, finite: bool) -> Value:

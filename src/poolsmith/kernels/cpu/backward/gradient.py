@@ -17,8 +17,9 @@ from poolsmith.kernels.codegen import formulas
 from poolsmith.kernels.cpu.backward.elementwise import elementwise
 from poolsmith.kernels.cpu.backward.plan import are_short, bind_gather
 from poolsmith.kernels.cpu.backward.scatter import bind_unpool
+from poolsmith.kernels.cpu.forward import bind_forward
 from poolsmith.kernels.cpu.runtime.memory import allocator
-from poolsmith.kernels.cpu.separable.pooling import BoundKernel, bind_pool, bind_windows
+from poolsmith.kernels.cpu.separable.pooling import BoundKernel, bind_windows
 from poolsmith.kernels.layout import Layout
 
 _LONG_OVERLAP = 6  # strided windows that hold one cell
@@ -58,7 +59,7 @@ def _bind_blocked(pool: Pool, layouts: Sequence[Layout]) -> BoundKernel:
     x, grad, *others = layouts
     free = replace(pool, limits=None)
     passed = Layout.packed(grad.shape, grad.dtype, x.order())
-    forward = bind_pool(replace(free, numbering=None), [x, passed])
+    forward = bind_forward(replace(free, numbering=None), [x, passed])
     rest, new_passed = _bind_free(free, [x, passed, *others]), allocator(passed)
 
     def step(x_array: Array, grad_array: Array, *arrays: Array) -> None:
@@ -81,7 +82,7 @@ def _bind_routed(pool: Pool, layouts: Sequence[Layout]) -> BoundKernel:
         numbering = Numbering("window", np.dtype("uint8"))
     pool = replace(pool, numbering=numbering)
     found = [Layout.packed(*spec, x.order()) for spec in pool.outputs]
-    forward, makers = bind_pool(pool, [x, *found]), [allocator(layout) for layout in found]
+    forward, makers = bind_forward(pool, [x, *found]), [allocator(layout) for layout in found]
     route = bind_unpool(Gradient(pool).routing(), [grad, found[1], *others])
 
     def step(x_array: Array, grad_array: Array, result: Array) -> None:
@@ -94,7 +95,7 @@ def _bind_routed(pool: Pool, layouts: Sequence[Layout]) -> BoundKernel:
 
 def _bind_norm(pool: Pool, norm: Norm, x: Layout, out: Layout) -> BoundKernel:
     shares, sums = _working(pool, pool.output_shape, x), _working(pool, pool.shape, out)
-    forward, spread = bind_pool(pool, [x, shares]), _bind_spread(pool, shares, sums)
+    forward, spread = bind_forward(pool, [x, shares]), _bind_spread(pool, shares, sums)
     new_shares, new_sums = allocator(shares), allocator(sums)
 
     def step(x_array: Array, grad_array: Array, result: Array) -> None:

@@ -13,8 +13,9 @@ from poolsmith.core.windows import Proportional
 from poolsmith.kernels.codegen import formulas
 from poolsmith.kernels.cpu.backward.elementwise import elementwise
 from poolsmith.kernels.cpu.backward.scatter import bind_unpool
+from poolsmith.kernels.cpu.forward import bind_forward
 from poolsmith.kernels.cpu.runtime.memory import allocator
-from poolsmith.kernels.cpu.separable.pooling import BoundKernel, bind_pool
+from poolsmith.kernels.cpu.separable.pooling import BoundKernel
 from poolsmith.kernels.layout import Layout
 
 
@@ -23,7 +24,7 @@ def bind_mask(mask: Mask, layouts: Sequence[Layout]) -> BoundKernel:
     # Numbered within the mask's own extent, an index is a plain offset into it.
     pool = replace(mask.pool, numbering=Numbering(whole=out.shape))
     found = [Layout.packed(*spec, x.order()) for spec in pool.outputs]
-    forward, makers = bind_pool(pool, [x, *found]), [allocator(layout) for layout in found]
+    forward, makers = bind_forward(pool, [x, *found]), [allocator(layout) for layout in found]
     ones = np.broadcast_to(np.ones((), pool.dtype), pool.output_shape)
     size = tuple(out.shape[axis] for axis in pool.axes)
     unpool = Unpool(ones.shape, pool.dtype, pool.axes, size, Numbering())
@@ -42,7 +43,9 @@ def bind_unmask(unmask: Unmask, layouts: Sequence[Layout]) -> BoundKernel:
     lengths = zip(unmask.axes, unmask.kernel, unmask.size, strict=True)
     # Output o reads the one cell o // k.
     windows = tuple(Proportional(values.shape[a], n, (0, 0), 1, 0, k, k) for a, k, n in lengths)
-    repeat = bind_pool(Pool(values.shape, unmask.dtype, unmask.axes, windows, Max()), [values, out])
+    repeat = bind_forward(
+        Pool(values.shape, unmask.dtype, unmask.axes, windows, Max()), [values, out]
+    )
     crop = tuple(map(slice, out.shape))
 
     def step(value_array: Array, mask_array: Array, result: Array) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from poolsmith.core.borders import Border
 from poolsmith.core.dtypes import Shape
 from poolsmith.core.pool import Pool
 from poolsmith.core.windows import Proportional, Sliding, Windows, whole
@@ -16,12 +17,28 @@ _SMALLEST_VECTOR = 16
 class Dim:
     """Each new size builds a few of these, so what is asked of them is worked out once."""
 
-    __slots__ = ("axis", "cells", "count", "dilation", "size", "strides", "weight", "windows")
+    __slots__ = (
+        "axis",
+        "border",
+        "cells",
+        "count",
+        "dilation",
+        "size",
+        "strides",
+        "weight",
+        "windows",
+    )
 
     def __init__(
-        self, axis: int, size: int, strides: Shape, weight: int = 0, windows: Windows | None = None
+        self,
+        axis: int,
+        size: int,
+        strides: Shape,
+        weight: int = 0,
+        windows: Windows | None = None,
+        border: Border | None = None,
     ) -> None:
-        self.axis, self.size, self.windows = axis, size, windows
+        self.axis, self.size, self.windows, self.border = axis, size, windows, border
         self.strides = strides
         """In bytes, for the input and each output."""
         self.weight = weight
@@ -55,7 +72,8 @@ class Dim:
         else:
             assert isinstance(windows, Proportional)
             table = (windows.pace, windows.start, windows.stop, windows.scale, windows.counted)
-        return Extent(self.size, self.count, *table, self.strides, self.weight, factors)
+        border = (self.border.size, self.border.before) if self.border else ()
+        return Extent(self.size, self.count, *table, self.strides, self.weight, factors, border)
 
 
 def _is_whole(windows: Windows) -> bool:
@@ -69,7 +87,7 @@ def _is_identity(windows: Windows) -> bool:
 
 def _merged(outer: Dim, inner: Dim, ordered: bool) -> Dim | None:
     """One dimension that does the work of two, if there is one."""
-    if outer.weight != inner.weight * inner.size:
+    if outer.weight != inner.weight * inner.size or outer.border or inner.border:
         return None
     size = outer.size * inner.size
     if outer.windows is None and inner.windows is None:
@@ -88,7 +106,7 @@ def _merged(outer: Dim, inner: Dim, ordered: bool) -> Dim | None:
 
 
 def dimensions(
-    pool: Pool, layouts: Sequence[Layout], scaled: bool, tuning: Tuning
+    pool: Pool, layouts: Sequence[Layout], scaled: bool, tuning: Tuning, borders: Sequence[Border]
 ) -> tuple[list[Dim], Dim]:
     """The dimensions in memory order, and the row's pixel as a dimension of its own.
 
@@ -100,15 +118,16 @@ def dimensions(
     strides = list(zip(*[layout.strides for layout in layouts], strict=True))
     weights = pool.index_weights()[0] if pool.numbering else (0,) * len(pool.shape)
     windows_of = dict(zip(pool.axes, pool.windows, strict=True))
+    border_of = {a: b for a, b in zip(pool.axes, borders, strict=False) if b.before or b.after}
     in_window = pool.numbering is not None and pool.numbering.scope == "window"
     dims: list[Dim] = []
     for axis in (result if broadcast else source).order():
         windows, weight = windows_of.get(axis), weights[axis]
-        if windows and not scaled and _is_identity(windows):
+        if windows and not scaled and axis not in border_of and _is_identity(windows):
             windows, weight = None, 0 if in_window else weight
         if windows is None and pool.shape[axis] == 1:
             continue
-        dim = Dim(axis, pool.shape[axis], strides[axis], weight, windows)
+        dim = Dim(axis, pool.shape[axis], strides[axis], weight, windows, border_of.get(axis))
         mergeable = dims and not (scaled and windows)
         merged = _merged(dims[-1], dim, pool.numbering is not None) if mergeable else None
         if merged:

@@ -1,8 +1,8 @@
 """The core's windows, as code: the closed forms of `core.windows` on run-time integers."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from poolsmith.kernels.codegen.vector import Int, Predicate, clamp, every, larger, smaller
+from poolsmith.kernels.codegen.vector import Int, Predicate, Value, clamp, every, larger, smaller
 from poolsmith.kernels.cpu.separable.sizes import Extent, Form
 
 
@@ -33,6 +33,17 @@ class TileAxis:
             first = clamp(start, 0, extent.size)
             self.reach = Run(start, stop - start)
             self.cells = Run(first, clamp(stop, first, extent.size) - first)
+
+    def cell(self, position: Any) -> Any:
+        """The cell that a position stands for; lane by lane, if it is a vector."""
+        if self.form.edge is None:
+            return position
+        size, before = self.extent.border
+        if isinstance(position, Value):
+            size, before = (
+                n.cast(position.kind) if isinstance(n, Value) else n for n in (size, before)
+            )
+        return self.form.edge.cell(position - before, size)
 
     def start(self, output: Int) -> Int:
         form, extent = self.form, self.extent

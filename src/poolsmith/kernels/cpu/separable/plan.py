@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from poolsmith.core.borders import Border
 from poolsmith.core.dtypes import Array, DType
 from poolsmith.core.pool import Pool
 from poolsmith.core.windows import Sliding
@@ -22,6 +23,7 @@ from poolsmith.kernels.cpu.separable.recipe import Recipe
 from poolsmith.kernels.cpu.separable.sizes import Form, KernelSizes
 from poolsmith.kernels.cpu.separable.stage import SLACK, Traits
 from poolsmith.kernels.cpu.separable.tiling import Tiler, fitted
+from poolsmith.kernels.cpu.sources import Edge
 from poolsmith.kernels.cpu.tuning import PAGE, Tuning, tuning_for
 from poolsmith.kernels.layout import Layout
 
@@ -41,10 +43,14 @@ def plan(
     *,
     totals: bool = False,
     scales: dict[int, Array] | None = None,
+    borders: Sequence[Border] = (),
 ) -> KernelPlan:
-    """`layouts` are the input's and the outputs'. `scales` multiply the input along an axis."""
+    """`layouts` are the input's and the outputs'. `scales` multiply the input along an axis.
+
+    With `borders`, the pool's shape is that of the positions that they give.
+    """
     tuning = tuning_for(machine)
-    dims, pixel = dimensions(pool, layouts, scales is not None, tuning)
+    dims, pixel = dimensions(pool, layouts, scales is not None, tuning, borders)
     forms, divisor = _forms(pool, dims, tuning)
     arithmetic = arithmetic_for(pool, _bounds(dims, forms), totals=totals)
     dense = is_dense(dims[-1], pixel.size, tuple([layout.dtype.itemsize for layout in layouts]))
@@ -141,7 +147,10 @@ def _forms(pool: Pool, dims: Sequence[Dim], tuning: Tuning) -> tuple[tuple[Form,
             bits = (fixed.kernel - 1).bit_length() if fixed else max(dim.cells.bit_length(), spare)
         kernel, stride = (fixed.kernel, fixed.stride) if fixed else (0, 0)
         unpadded = fixed is not None and fixed.before == 0 and fixed.after <= 0
-        forms[number] = Form(True, kernel, stride, dim.dilation, divides, unpadded, shift, bits)
+        edge = dim.border and Edge.of(dim.border)
+        forms[number] = Form(
+            True, kernel, stride, dim.dilation, divides, unpadded, shift, bits, edge
+        )
         shift += bits
     return tuple(forms), divisor
 

@@ -5,12 +5,10 @@ from typing import TypeAlias
 
 import numpy as np
 
+from poolsmith.core.borders import Border
 from poolsmith.core.dtypes import Array
-from poolsmith.core.finish import blanks, fill_blanks
 from poolsmith.core.operations import Totals
 from poolsmith.core.pool import Pool
-from poolsmith.core.reductions import Mode
-from poolsmith.kernels.cpu.direct.mode import bind_mode
 from poolsmith.kernels.cpu.runtime.host import host
 from poolsmith.kernels.cpu.runtime.launch import Launch, RetryingLaunch
 from poolsmith.kernels.cpu.separable.kernel import WindowKernel
@@ -27,30 +25,18 @@ def bind_windows(
     *,
     totals: bool = False,
     scales: dict[int, Array] | None = None,
+    borders: Sequence[Border] = (),
 ) -> BoundKernel:
     """The window kernel alone: an empty window holds whatever the reduction makes of nothing."""
     machine = host()
-    recipe, work, factors = plan(pool, layouts, machine, totals=totals, scales=scales)
+    recipe, work, factors = plan(
+        pool, layouts, machine, totals=totals, scales=scales, borders=borders
+    )
     if machine.is_x86 and recipe.arithmetic.selects_nan:
         fast = recipe._replace(arithmetic=recipe.arithmetic._replace(nan_safe=False))
         return RetryingLaunch(WindowKernel(fast), WindowKernel(recipe), machine, work)
     launch = Launch(WindowKernel(recipe), machine, work)
     return launch if factors is None else lambda *arrays: launch(*arrays, factors)
-
-
-def bind_pool(pool: Pool, layouts: Sequence[Layout]) -> BoundKernel:
-    bind = bind_mode if isinstance(pool.reduction, Mode) else bind_windows
-    reduce = bind(pool, layouts) if layouts[0].nbytes else None
-    if reduce and not blanks(pool):
-        return reduce
-
-    def step(x: Array, *outputs: Array) -> None:
-        if reduce:
-            reduce(x, *outputs)
-        for output, instead in zip(outputs, (None, 0), strict=False):
-            fill_blanks(pool, output, instead)
-
-    return step
 
 
 def bind_totals(totals: Totals, layouts: Sequence[Layout]) -> BoundKernel:

@@ -22,6 +22,7 @@ from poolsmith.kernels.codegen.vector import (
 )
 from poolsmith.kernels.cpu.runtime.launch import Frame
 from poolsmith.kernels.cpu.runtime.memory import LINE
+from poolsmith.kernels.cpu.separable.bordered import BorderedRow
 from poolsmith.kernels.cpu.separable.geometry import TileAxis
 from poolsmith.kernels.cpu.separable.recipe import Recipe
 from poolsmith.kernels.cpu.separable.sizes import KernelSizes, ScratchBuffer
@@ -54,8 +55,11 @@ class RowWriter(Protocol):
 
 
 class Readable(Protocol):
-    def reader(self, at: Sequence[Int], prefetches: int = 1) -> RowReader:
-        """`prefetches` is how many adjoining rows, which no earlier window has read, to ask for."""
+    def reader(self, at: Sequence[Int], prefetches: int = 1, inside: bool = False) -> RowReader:
+        """`prefetches` is how many adjoining rows, which no earlier window has read, to ask for.
+
+        `inside` promises that no read meets a border of the row.
+        """
 
 
 class Writable(Protocol):
@@ -83,7 +87,7 @@ class Tile:
         """The address of a row of one of the arrays, and the bytes between its elements."""
         address: Int = self.frame.arrays[number]
         for position, axis in zip(at, self.axes, strict=False):
-            address += position * axis.extent.strides[number]
+            address += (position if number else axis.cell(position)) * axis.extent.strides[number]
         element = self.recipe.elements[number]
         return address, element.size if element.dense else self.row.extent.strides[number]
 
@@ -113,19 +117,28 @@ class Tile:
         return self.frame.scratch + self.sizes.tiling.capacity * size
 
     def _fields(self, place: Int) -> list[Int]:
-        first, *others = self.reducer.kinds
-        addresses = [self.frame.scratch + place * first.size]
-        for kind in others:
-            plane = self.frame.scratch + self.sizes.tiling.capacity * first.size
+        addresses, earlier = list[Int](), 0
+        for kind in self.reducer.kinds:
+            plane = (
+                self.frame.scratch + self.sizes.tiling.capacity * earlier
+                if earlier
+                else self.frame.scratch
+            )
             addresses.append(plane + place * kind.size)
-        return list(addresses)
+            earlier += kind.size
+        return addresses
 
 
 class Input:
     def __init__(self, tile: Tile) -> None:
-        self._tile = tile
+        self._tile, self._bordered, row = tile, None, tile.row
+        if row.form.edge is not None:
+            element = tile.recipe.elements[0]
+            self._bordered = BorderedRow(
+                tile.code, element, row.form.edge, tile.pixel, *row.extent.border
+            )
 
-    def reader(self, at: Sequence[Int], prefetches: int = 1) -> RowReader:
+    def reader(self, at: Sequence[Int], prefetches: int = 1, inside: bool = False) -> RowReader:
         tile = self._tile
         element = tile.recipe.elements[0]
         address, step = tile.array_row(0, at)
@@ -135,7 +148,10 @@ class Input:
                 factor *= self._factors(axis, position, 1)
 
         def read(position: Int, lanes: int, count: "Int | None" = None) -> State:
-            cells = element.load(tile.code, address + position * step, lanes, step, count)
+            if self._bordered:
+                cells = self._bordered.load(address, step, position, lanes, count, inside)
+            else:
+                cells = element.load(tile.code, address + position * step, lanes, step, count)
             if prefetches and element.dense and tile.ahead:
                 start = position * step * prefetches
                 first = -start % LINE if isinstance(start, int) else 0  # once for each line
@@ -183,7 +199,7 @@ class Partials:
                 place += (position - first) * stride
         return place
 
-    def reader(self, at: Sequence[Int], prefetches: int = 1) -> RowReader:
+    def reader(self, at: Sequence[Int], prefetches: int = 1, inside: bool = False) -> RowReader:
         place = self.place(at)
         return lambda position, lanes, count=None: self._tile.load(place + position, lanes)
 
@@ -218,7 +234,7 @@ class Output:
             divisor = divisor_at(columns, partial[0].lanes)
             values = [reducer.finish(partial, divisor, tile.recipe.elements[1].kind)]
             if self._arithmetic.index_kind:
-                values.append(self._index(first_index, position, partial[1], columns))
+                values.append(self._index(at, first_index, position, partial[1], columns))
             elif self._arithmetic.unfinished:
                 values += partial[1:]
             if len(rows) > len(values):  # the high word of a 128-bit total
@@ -272,10 +288,13 @@ class Output:
     def _row_index(self, at: Sequence[Int]) -> Int:
         index = self._tile.sizes.index_offset
         for output, axis in zip(at, self._tile.axes, strict=False):
-            index += place_of(self._tile, axis, output) * axis.extent.index_weight
+            if axis.form.edge is None:
+                index += place_of(self._tile, axis, output) * axis.extent.index_weight
         return index
 
-    def _index(self, first: Int, position: Int, key: Value, columns: Columns | None) -> Value:
+    def _index(
+        self, at: Sequence[Int], first: Int, position: Int, key: Value, columns: Columns | None
+    ) -> Value:
         tile, kind = self._tile, self._tile.index_kind
         code, lanes = tile.code, key.lanes
 
@@ -286,15 +305,21 @@ class Output:
             place = code.vector(range(lanes), kind) + code.value(position, kind)
         else:
             place = columns.place()
-        index = times(place, tile.row.extent.index_weight) + code.value(first, kind)
+        index = code.value(first, kind)
+        if tile.row.form.edge is None:
+            index = times(place, tile.row.extent.index_weight) + index
         if tile.pixel > 1:
             channels = code.vector([lane % tile.pixel for lane in range(lanes)], kind)
             index += times(channels, tile.sizes.channel_weight)
-        for axis in tile.axes:
-            if bits := axis.form.key_bits:
-                tap = (key >> axis.form.key_shift & (1 << bits) - 1).cast(kind)
-                step = 1 if self._arithmetic.counts_taps else axis.form.dilation
-                index += times(tap, axis.extent.index_weight * step)
+        for number, axis in enumerate(tile.axes):
+            if not (axis.form.key_bits or axis.form.edge):
+                continue
+            tap = (key >> axis.form.key_shift & (1 << axis.form.key_bits) - 1).cast(kind)
+            step = 1 if self._arithmetic.counts_taps else axis.form.dilation
+            if axis.form.edge is not None:
+                origin = place if axis is tile.row else place_of(tile, axis, at[number])
+                tap, step = axis.cell(tap * step + code.value(origin, kind)), 1
+            index += times(tap, axis.extent.index_weight * step)
         return index.spread(lanes)
 
 

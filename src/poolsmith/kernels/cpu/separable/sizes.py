@@ -6,6 +6,8 @@ vectors run. Where a pooled row has a few interleaved channels, they are its *pi
 
 from typing import Generic, NamedTuple, TypeVar
 
+from poolsmith.kernels.cpu.sources import Edge
+
 N = TypeVar("N")
 
 
@@ -24,6 +26,8 @@ class Form(NamedTuple):
     key_shift: int = 0
     key_bits: int = 0
     """Where an argmax keeps the winning tap along this dimension."""
+    edge: Edge | None = None
+    """If the dimension has a border, all other facts are those of the positions that it gives."""
 
 
 class Extent(NamedTuple, Generic[N]):
@@ -41,6 +45,8 @@ class Extent(NamedTuple, Generic[N]):
     index_weight: N
     factors: N
     """Where this dimension's factors start."""
+    border: tuple[N, ...] = ()
+    """With an edge: how many cells the dimension has, and the positions before the first."""
 
 
 class ScratchBuffer(NamedTuple, Generic[N]):

@@ -12,10 +12,10 @@ from typing import ClassVar, NamedTuple, Self
 from poolsmith.core.windows import Sliding, ceil_div
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.ragged import first_lanes
-from poolsmith.kernels.codegen.vector import Int, clamp, every, join, smaller
+from poolsmith.kernels.codegen.vector import Int, clamp, every, join, known, larger, smaller
 from poolsmith.kernels.cpu.separable.dimensions import Dim
 from poolsmith.kernels.cpu.separable.passes import Pass
-from poolsmith.kernels.cpu.separable.rows import Partials, Tile, regular_columns
+from poolsmith.kernels.cpu.separable.rows import Input, Partials, Tile, regular_columns
 from poolsmith.kernels.cpu.separable.sizes import Form
 from poolsmith.kernels.cpu.separable.stage import Room, TileDraft, Traits
 from poolsmith.kernels.cpu.separable.stages.band import Band, Banded, each_band
@@ -103,11 +103,22 @@ def _count_steps(step: Pass[AlongNetwork], plan: Network) -> _Steps:
     if _has_margins(step):
         return _Steps(0, length // pixels, total)
     _, newest = plan.reach(pixels)[0]
-    loadable = (row.cells.start + row.cells.length - first * stride) // pixels
-    whole = clamp((loadable - newest - 1) // stride + 1, 0, length // pixels)
-    behind = min(plan.levels[1][0].offset, 0) if step.stage.reloads else 0
-    early = smaller(-(behind // pixels), whole) if behind else 0
-    return _Steps(early, whole, total)
+    stop, behind = row.cells.start + row.cells.length, 0
+    if step.stage.reloads:
+        behind = min(plan.levels[1][0].offset, 0)
+    early: Int = -(behind // pixels)
+    if _meets_border(step):
+        size, before = row.extent.border
+        stop, reach = smaller(stop, before + size), pixels * stride
+        early = larger((before - behind - first * stride + (reach - 1)) // reach, 0)
+    whole = clamp(
+        ((stop - first * stride) // pixels - newest - 1) // stride + 1, 0, length // pixels
+    )
+    return _Steps(0 if known(early, 0) else smaller(early, whole), whole, total)
+
+
+def _meets_border(step: Pass[AlongNetwork]) -> bool:
+    return step.tile.row.form.edge is not None and isinstance(step.source, Input)
 
 
 class _Moment(NamedTuple):
@@ -144,7 +155,7 @@ class _Sweep:
         if (
             form.unpadded
             and form.kernel == form.stride
-            and not (self._carried or self._step.stage.narrow)
+            and not (self._carried or self._step.stage.narrow or _meets_border(self._step))
         ):
             # Windows abut, so the last step can go back over some, and nothing needs a guard.
             for output in code.cover(*self._axis.outputs, self._pixels, unroll):
@@ -152,7 +163,7 @@ class _Sweep:
                 plain(0, ())
             return
         state = self._handed_over(_Moment(0, True, {}), 0)
-        state = code.fold(0, steps.early, state, guarded)
+        state = code.fold(0, steps.early, state, guarded, unroll=tuning.few_taps)
         state = code.fold(steps.early, steps.whole, state, plain, unroll=unroll)
         code.fold(steps.whole, steps.total, state, guarded, unroll=tuning.few_windows + 1)
 
@@ -195,7 +206,9 @@ class _Sweep:
         if self._reloads and term.level == 0 and (_has_margins(self._step) or not moment.guarded):
             cell = self._first + (moment.number + number) * pixels + term.offset
             prefetches = term == self._network.levels[1][0]
-            return self._band.read({}, cell, self._lanes, prefetches=prefetches)
+            return self._band.read(
+                {}, cell, self._lanes, prefetches=prefetches, inside=not moment.guarded
+            )
         places = [(number * pixels + lane) * term.step + term.offset for lane in range(pixels)]
         first, last = places[0] // pixels, places[-1] // pixels
         vectors = [self._vector(moment, term.level, n) for n in range(first, last + 1)]
@@ -213,7 +226,7 @@ class _Sweep:
         left = axis.cells.start + axis.cells.length - cell
 
         def whole() -> State:
-            return self._band.read({}, cell * pixel, self._lanes)
+            return self._band.read({}, cell * pixel, self._lanes, inside=not guarded)
 
         def cut_short() -> State:
             count = smaller(left, pixels) * pixel

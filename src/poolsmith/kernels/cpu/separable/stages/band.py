@@ -133,6 +133,7 @@ class Band:
         lanes: int,
         count: "Int | None" = None,
         prefetches: bool = True,
+        inside: bool = False,
     ) -> State:
         """One partial result for each row, end to end. Only the first read of each prefetches."""
         reducer = self._reducer
@@ -141,7 +142,7 @@ class Band:
             places = {n: tap.position for n, tap in zip(self._across, taps, strict=True)} | moved
             row = [places.get(number, place) for number, place in enumerate(self._at)]
             ahead = prefetches * math.prod(tap.prefetches for tap in taps)
-            cells = self._step.source.reader(row, ahead)(position, lanes, count)
+            cells = self._step.source.reader(row, ahead, inside)(position, lanes, count)
             cells = reducer.at_tap(cells, sum(tap.key for tap in taps), 0)
             return reducer.only_if(every(*(tap.is_cell for tap in taps)), cells)
 
@@ -180,7 +181,10 @@ class Band:
             and axis.form.dilation == 1
             and isinstance(row.size, int)
             and isinstance(row.count, int)
-            and known(axis.extent.strides[0], row.size * tile.pixel * tile.recipe.elements[0].size)
+            and known(
+                axis.extent.strides[0],
+                (row.border or (row.size,))[0] * tile.pixel * tile.recipe.elements[0].size,
+            )
             and known(tile.row.outputs.length, row.count)
         )
 

@@ -68,7 +68,7 @@ class DownRing(Banded):
             rows.strides[0] == row.size * row.strides[0]
         )
         short = row.size * traits.pixel <= traits.tuning.short_row * traits.lanes  # so never cut
-        return short and adjoin and not (traits.costly_loads or traits.scaled)
+        return short and adjoin and not (traits.costly_loads or traits.scaled or rows.border)
 
     def fitted(self, room: Room, forms: Sequence[Form]) -> Self:
         lanes, most = room.traits.lanes, min(self.pixels, room.lanes)
@@ -109,7 +109,7 @@ def _loads_shifted(row: Dim, windows: Sliding, form: Form, traits: Traits) -> bo
     """Whether the row can be reduced as it is read, with a load for each tap."""
     if not _is_short(row, form, traits.tuning) or (traits.has_keys and traits.pixel > 1):
         return False
-    if form.stride > 1 or form.kernel > traits.tuning.widest_ring:
+    if form.edge or form.stride > 1 or form.kernel > traits.tuning.widest_ring:
         return False
     # Only the first and the last vector may meet padding, and each only at its own end.
     pads = windows.before, windows.after

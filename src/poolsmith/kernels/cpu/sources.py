@@ -1,0 +1,71 @@
+"""Where a tap reads: `core.borders` as code, for both the separable and the direct kernel."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from poolsmith.core.borders import Border, PadMode
+from poolsmith.kernels.codegen.code import Code
+from poolsmith.kernels.codegen.vector import Int, clamp, larger, select, smaller
+
+
+class Edge(NamedTuple):
+    """What the code knows of a border."""
+
+    mode: PadMode
+    far: bool
+    """Whether it reaches beyond one reflection or wrap, so that mapping takes a division."""
+
+    @classmethod
+    def of(cls, border: Border) -> "Edge":
+        reach = max(border.before, border.after) + (border.mode == "reflect")
+        return cls(border.mode, border.period > 0 and reach > border.size)
+
+    def cell(self, position: Any, size: Any) -> Any:
+        """For positions that count from the first of `size` cells: numbers, scalars or vectors."""
+        if self.mode in ("edge", "constant"):
+            return clamp(position, 0, size - 1)
+        repeated = self.mode == "symmetric"
+        if self.far:
+            period = size if self.mode == "wrap" else larger(2 * size - 2 * (not repeated), 1)
+            position = position - position // period * period
+        if self.mode == "wrap":
+            position = select(position < 0, position + size, position)
+            return select(position >= size, position - size, position)
+        position = larger(position, -repeated - position)
+        return smaller(position, 2 * size - 2 + repeated - position)
+
+
+def each_piece(
+    code: Code,
+    edge: Edge | None,
+    first: Int,
+    length: Int,
+    size: Int,
+    pixel: int,
+    lanes: int,
+    copy: Callable[[Int, Int, int], None],
+) -> None:
+    """Cover `length` elements of a row from `first` on, which may lie beyond its `size` pixels.
+
+    `copy(offset, element, lanes)` is to move that many lanes from an element of the row to an
+    offset within the run. Without an edge, what lies beyond the row is passed over.
+    """
+    stop = first + length
+    low = clamp(0, first, stop)
+    high = clamp(size * pixel, low, stop)
+
+    def inside(width: int) -> None:
+        def whole() -> None:
+            for element in code.cover(low, high - low, width):
+                copy(element - first, element, width)
+
+        narrower = max(width // 4, 1)
+        code.branch(width == 1 or high - low >= width, whole, lambda: inside(narrower), likely=True)
+
+    inside(lanes)
+    if edge is None:
+        return
+    for number in code.loop(0, length - (high - low)):
+        element = first + number + select(first + number < low, 0, high - low)
+        position = element // pixel
+        copy(element - first, element + (edge.cell(position, size) - position) * pixel, 1)
