@@ -23,15 +23,6 @@ class WeightTable(NamedTuple):
     """float64, a row for each output. Those beyond its count are never used."""
     step: int = 1
 
-    def transposed(self, size: int) -> "WeightTable":
-        """For each of `size` cells, the outputs that read it. The step must be 1."""
-        cells = np.arange(size)
-        starts = (self.starts + self.counts).searchsorted(cells, "right")
-        counts = np.maximum(self.starts.searchsorted(cells, "right") - starts, 0)
-        outputs = np.minimum(starts[:, None] + np.arange(counts.max()), len(self.starts) - 1)
-        taps = np.clip(cells[:, None] - self.starts[outputs], 0, self.weights.shape[1] - 1)
-        return WeightTable(starts, counts, self.weights[outputs, taps])
-
 
 @dataclass(frozen=True)
 class Weighing(Windowed):

@@ -24,7 +24,10 @@ _CHECKSUM_BYTES = 32
 _OURS = re.compile(r"[0-9a-f]{64}\.kernel(\.[0-9a-f]{12})?")
 
 # Without blocking, in case something other than a file has taken an entry's name.
-_OPENING = os.O_BINARY if sys.platform == "win32" else os.O_NOFOLLOW | os.O_NONBLOCK
+if sys.platform == "win32":
+    _OPENING = os.O_BINARY
+else:
+    _OPENING = os.O_NOFOLLOW | os.O_NONBLOCK
 
 _until_trim = 0
 

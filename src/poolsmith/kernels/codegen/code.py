@@ -1,5 +1,6 @@
 """Control flow and memory for one function. Addresses are plain 64-bit integers."""
 
+import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
@@ -145,9 +146,9 @@ class Code:
             node = shuffle(self.builder, node, node, range(lanes), lanes)
         self.builder.store(node, self.pointer(address), align=self._alignment(stored.kind))
 
-    def prefetch(self, address: Int) -> None:
+    def prefetch(self, address: Int, level: int = 1) -> None:
         """Ask for a cache line. It is only a hint, so any address is safe."""
-        read_keep_data = [llvm_type(I32)(flag) for flag in (0, 3, 1)]
+        read_keep_data = [llvm_type(I32)(flag) for flag in (0, 4 - level, 1)]
         self.intrinsic("llvm.prefetch.p0", self.pointer(address), *read_keep_data)
 
     def stack(self, words: int) -> Value:
@@ -155,6 +156,15 @@ class Code:
         with self.builder.goto_entry_block():
             room = self.builder.ptrtoint(self.builder.alloca(llvm_type(I64), words), llvm_type(I64))
         return Value(self.builder, room, I64)
+
+    def table(self, numbers: Sequence[int]) -> Value:
+        """The address of constant 64-bit words. As bytes, a long list prints quickly."""
+        module, data = self.function.module, bytearray(struct.pack(f"<{len(numbers)}q", *numbers))
+        held = ir.ArrayType(ir.IntType(8), len(data))
+        table = ir.GlobalVariable(module, held, module.get_unique_name("table"))
+        table.initializer, table.global_constant = ir.Constant(held, data), True
+        table.linkage, table.align = "internal", 8
+        return Value(self.builder, self.builder.ptrtoint(table, llvm_type(I64)), I64)
 
     def atomic(self, operation: str, address: Int, operand: Int) -> Value:
         """Atomically "add", "or" or "xchg" a word; the result is what it held before."""

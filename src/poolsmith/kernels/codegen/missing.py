@@ -70,7 +70,9 @@ def or_blank(arithmetic: Arithmetic, partial: State, value: Value) -> Value:
         too_few = (
             partial[-1] & (1 << tally.missing_shift) - 1 if tally.missing_shift else partial[-1]
         ) < missing.fewest
-    chosen: Value = select(too_few, missing.blank, avoiding(arithmetic.avoided, value))
+    chosen: Value = select(
+        missing.fewest > 0 and too_few, missing.blank, avoiding(arithmetic.avoided, value)
+    )
     return chosen
 
 

@@ -118,7 +118,7 @@ def add_product(a: Operand, b: Operand, c: Operand) -> Any:
         return a
     if known(a, 0):
         return b * c
-    if not isinstance(c, Value):
+    if not isinstance(c, Value) or (isinstance(b, Value) and b.lanes > c.lanes):
         b, c = c, b
     if known(b, 1) or not isinstance(c, Value):
         return a + b * c

@@ -296,7 +296,7 @@ def _mask(lanes: tuple[int, ...]) -> ir.Constant:
     )
 
 
-def known(value: Operand, number: float) -> bool:
+def known(value: Operand, number: Operand) -> bool:
     """Whether `value` is `number` already while code is built."""
     return not isinstance(value, Value) and value == number
 

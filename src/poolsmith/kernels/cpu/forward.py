@@ -6,16 +6,20 @@ from dataclasses import replace
 from poolsmith.core.borders import Bordered
 from poolsmith.core.dtypes import Array
 from poolsmith.core.finish import blanks, fill_blanks
+from poolsmith.core.footprints import Footprint
 from poolsmith.core.pool import Pool, Windowed
-from poolsmith.core.reductions import Mode, Skipping
+from poolsmith.core.reductions import Mode, Quantile, Skipping, Variance
+from poolsmith.core.weights import Area, Weighted
 from poolsmith.core.windows import Sliding
 from poolsmith.kernels.codegen.arithmetic import require_offered
-from poolsmith.kernels.cpu.direct.mode import bind_mode
+from poolsmith.kernels.cpu.direct.areas import bind_area
+from poolsmith.kernels.cpu.direct.binding import bind_reduction, bind_weighted, suits_spreads
 from poolsmith.kernels.cpu.separable.pooling import BoundKernel, bind_windows
 from poolsmith.kernels.layout import Layout
 
 
 def bind_forward(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel:
+    require_kernel(operation)
     if isinstance(operation, Bordered):
         operation = _without_needless_border(operation)
     reduce = _bind(operation, layouts) if layouts[0].nbytes else None
@@ -38,18 +42,26 @@ def bind_forward(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel:
 def require_kernel(operation: Windowed) -> None:
     """Refuse by name what no kernel computes."""
     inner = operation.inner if isinstance(operation, Bordered) else operation
-    if not isinstance(inner, Pool):
+    if not isinstance(inner, Pool | Footprint | Weighted | Area):
         raise inner.refused_by("the compiled kernels")
-    if not isinstance(inner.reduction, Mode):
+    if isinstance(inner, Pool) and not isinstance(inner.reduction.plain, Mode | Quantile):
         require_offered(inner.reduction)
+    elif isinstance(inner, Pool) and not all(
+        isinstance(w, Sliding) and w.dilation == 1 for w in inner.windows
+    ):
+        raise inner.refused_by("the compiled kernels for adaptive or dilated windows")
 
 
 def _bind(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel:
     inner = operation.inner if isinstance(operation, Bordered) else operation
-    if not isinstance(inner, Pool):
-        raise inner.refused_by("the compiled kernels")
-    if isinstance(inner.reduction, Mode):
-        return bind_mode(inner, layouts)
+    if isinstance(inner, Area):
+        return bind_area(inner, layouts)
+    if isinstance(inner, Weighted):
+        return bind_weighted(operation, inner, layouts)
+    if not isinstance(inner, Pool) or not inner.reduction.merges:
+        return bind_reduction(operation, layouts)
+    if isinstance(inner.reduction.plain, Variance) and suits_spreads(operation, layouts):
+        return bind_reduction(operation, layouts)
     if not isinstance(operation, Bordered):
         return _bind_separable(inner, layouts)
     if operation.borders[0].mode != "constant":

@@ -35,6 +35,24 @@ class Edge(NamedTuple):
         return smaller(position, 2 * size - 2 + repeated - position)
 
 
+def each_vector(
+    code: Code, start: Int, stop: Int, lanes: int, visit: Callable[[Int, int], None]
+) -> None:
+    """`visit(place, lanes)` for vectors that cover a run, fewer lanes if it is short.
+
+    They lie at multiples of their length, but for the first and the last, which may overlap others.
+    """
+
+    def whole() -> None:
+        for place in code.loop(start & -lanes, stop, lanes):
+            visit(place if lanes == 1 else clamp(place, start, stop - lanes), lanes)
+
+    def short() -> None:
+        each_vector(code, start, stop, max(lanes // 4, 1) if lanes > 8 else 1, visit)
+
+    code.branch(lanes == 1 or stop - start >= lanes, whole, short, likely=True)
+
+
 def each_piece(
     code: Code,
     edge: Edge | None,
@@ -54,15 +72,7 @@ def each_piece(
     low = clamp(0, first, stop)
     high = clamp(size * pixel, low, stop)
 
-    def inside(width: int) -> None:
-        def whole() -> None:
-            for element in code.cover(low, high - low, width):
-                copy(element - first, element, width)
-
-        narrower = max(width // 4, 1)
-        code.branch(width == 1 or high - low >= width, whole, lambda: inside(narrower), likely=True)
-
-    inside(lanes)
+    each_vector(code, low - first, high - first, lanes, lambda at, n: copy(at, first + at, n))
     if edge is None:
         return
     for number in code.loop(0, length - (high - low)):

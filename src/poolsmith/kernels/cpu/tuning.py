@@ -84,6 +84,17 @@ class Tuning:
     longest_grouped_fold: int = 32
     """Vectors in a window; beyond that its folding hardly counts."""
 
+    # The direct kernel.
+    staged_bytes: int = 24 << 10
+    """The staged cells that one group of windows reads."""
+    staged_rows: int = 8
+    staged_overlaps: int = 3
+    """A tile is at least so many times as long as what it shares with the next."""
+    most_staged: int = 56 << 20
+    """Bytes of scratch. Beyond them tiles shrink, and then vectors."""
+    area_run: int = 1024
+    """Elements of a row that an exact area takes at a time."""
+
 
 USUAL = Tuning()
 

@@ -57,9 +57,14 @@ _scratch = _Scratch()
 
 
 class Launch:
-    """A kernel bound to its sizes. Call it with its arrays; True means that it reported."""
+    """A kernel bound to its sizes. Call it with its arrays; True means that it reported.
 
-    def __init__(self, source: Source, machine: Machine, work: Work) -> None:
+    `specialise=False` is for a kernel whose inner loops do not depend on its sizes.
+    """
+
+    def __init__(
+        self, source: Source, machine: Machine, work: Work, *, specialise: bool = True
+    ) -> None:
         work = work._replace(scratch_bytes=-(-work.scratch_bytes // LINE) * LINE)
         self._source, self._machine, self._work = source, machine, work
         self._run = native().run
@@ -72,7 +77,7 @@ class Launch:
         self._unreviewed = 0
         self._kernels: list[Kernel] = []  # a replaced one may still be running
         self._settled = True
-        self._use(self._first_kernel())
+        self._use(self._first_kernel(specialise))
         self._reviewed_at, self._seconds = time.perf_counter(), 0.0
 
     def __call__(self, *arrays: Array) -> bool:
@@ -142,13 +147,13 @@ class Launch:
                 background.request(self._specialise)
             self._reviewed_at, self._unreviewed = now, 0
 
-    def _first_kernel(self) -> Kernel:
+    def _first_kernel(self, specialise: bool) -> Kernel:
         request = partial(Request, self._source, self._machine, self._work)
         if self._long_tasks:
             return request("cancellable").now()
         generic, specialised = request("generic"), request("specialised")
-        if SPECIALISE != "when hot":
-            return (specialised if SPECIALISE == "always" else generic).now()
+        if SPECIALISE != "when hot" or not specialise:
+            return (specialised if SPECIALISE == "always" and specialise else generic).now()
         if kernel := specialised.in_memory():
             return kernel
         # Looking on disk would be a large part of what a new size costs, unless a load is due.
