@@ -168,7 +168,6 @@ def read_only(array):
         (lambda: ps.avg_pool(X > 0, 2), "bool can only be max-pooled.*give avg_pool a dtype"),
         (lambda: ps.avg_pool(X, 2, divisor=0), "divisor=0"),
         (lambda: ps.lp_pool(X, 0, 2), "p=0"),
-        (lambda: ps.max_pool(np.ma.masked_less(X, 0), 2), "masked array"),
         (lambda: ps.max_pool([[1, 2], [3]], 1), "cannot be read as an array"),
         (lambda: ps.max_pool(torch.ones(4, requires_grad=True), 2), "poolsmith.torch"),
         (lambda: ps.max_pool(torch.ones(4, device="meta"), 2), "must be on the CPU"),

@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Sequence
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import Any, cast
 
@@ -13,6 +14,24 @@ from poolsmith.core.errors import PoolingError
 _DLPACK_HOST = (1, 3, 11)  # the CPU's memory, and the same pinned for CUDA or for ROCm
 _MOST_AXES = 64
 _OVERLAP_EFFORT = 100_000
+# For each package's classes, the module of `api` that pools them and keeps what they carry.
+_CARRIERS = {
+    ("numpy", "MaskedArray"): "masked",
+    ("netCDF4", "Variable"): "masked",
+    ("xarray", "DataArray"): "labelled",
+    ("xarray", "Dataset"): "labelled",
+    ("pandas", "Series"): "tables",
+    ("pandas", "DataFrame"): "tables",
+    ("astropy", "Quantity"): "quantities",
+    ("pint", "PlainQuantity"): "quantities",
+}
+# Attributes by which any other kind shows that its numbers alone do not say what it means.
+_MORE_THAN_NUMBERS = {
+    **dict.fromkeys(("mask", "get_mask"), "a mask"),
+    **dict.fromkeys(("unit", "units"), "units"),
+    **dict.fromkeys(("null_count", "isna"), "missing values"),
+    "dims": "named dimensions",
+}
 
 
 def is_instance(value: object, module: str, name: str) -> bool:
@@ -25,6 +44,38 @@ def is_dask_array(value: object) -> bool:
     return is_instance(value, "dask.array", "Array")
 
 
+def carrier_kind(value: object) -> str | None:
+    """The module of `api` that pools this array, if it carries more than numbers."""
+    return _carrier_kind(cast(Any, type(value)))
+
+
+@lru_cache(maxsize=256)
+def _carrier_kind(kind: Any) -> str | None:
+    bases = [(base.__module__.partition(".")[0], base.__name__) for base in kind.__mro__]
+    found = next((_CARRIERS[base] for base in bases if base in _CARRIERS), None)
+    # A subclass may carry still more: astropy's columns and quantities can have both.
+    has_both = hasattr(kind, "mask") and hasattr(kind, "unit")
+    return None if has_both else found
+
+
+def _refuse_carrier(value: Any, name: str) -> None:
+    """Wherever only its numbers would be read."""
+    said = [what for key, what in _MORE_THAN_NUMBERS.items() if _states(value, key)]
+    if carrier_kind(value) or said:
+        kind = "masked array" if is_instance(value, "numpy.ma", "MaskedArray") else None
+        raise PoolingError(
+            f"{name} is a {kind or type(value).__name__}, and this call would lose "
+            f"{' and '.join(dict.fromkeys(said)) or 'what it carries'}: pass its plain numbers, "
+            "with nodata for any that are missing"
+        )
+
+
+def _states(value: Any, key: str) -> bool:
+    if key == "dims" and is_instance(value, "h5py", "Dataset"):  # each has these, unnamed
+        return False
+    return getattr(value, key, None) is not None
+
+
 def type_name(dtype: Any) -> Any:
     """The name of another library's element type; anything else as it is."""
     if is_instance(dtype, "torch", "dtype"):
@@ -35,24 +86,17 @@ def type_name(dtype: Any) -> Any:
 def not_lazy(name: str) -> PoolingError:
     return PoolingError(
         f"{name} holds a Dask collection, which this call would have to compute. What runs lazily "
-        "is the forward pass of a pool on one Dask array; "
-        "a DataArray needs its dimensions' names in axis. For anything else, call compute() first"
+        "is the forward pass of a pool on one Dask array, DataArray or Dataset. "
+        "For anything else, call compute() first"
     )
 
 
 def as_array(value: Any, name: str, gpu: bool = False) -> Array:
     """A view of `value` wherever it has memory to view. `gpu` lets that be a `DeviceArray`."""
-    if is_instance(value, "numpy.ma", "MaskedArray"):
-        raise PoolingError(
-            f"{name} is a masked array, whose mask would be ignored: "
-            f"pass {name}.filled(value), with nodata=value to leave those cells out"
-        )
-    if isinstance(value, np.ndarray):
-        return np.asarray(value)
-    if is_instance(value, "torch", "Tensor"):
+    if type(value) is np.ndarray:
+        return value
+    if is_instance(value, "torch", "Tensor") and not hasattr(value, "get_mask"):
         return _from_torch(value, name, gpu)
-    if is_instance(value, "xarray", "Dataset"):
-        raise PoolingError(f"{name} is a Dataset: pool its variables, as with {name}.map(...)")
     if is_instance(value, "jax.core", "Tracer"):
         raise PoolingError(
             f"JAX is tracing {name}, as in jax.jit, jax.grad or jax.vmap, so it has no values yet: "
@@ -60,8 +104,9 @@ def as_array(value: Any, name: str, gpu: bool = False) -> Array:
         )
     if gpu and is_instance(value, "cupy", "ndarray"):
         return _on_gpu(value, name)
-    if "dask" in sys.modules and _holds_graph(value):
-        raise not_lazy(name)
+    _refuse_within(value, name)
+    if isinstance(value, np.ndarray):
+        return np.asarray(value)
     try:
         if not hasattr(value, "__dlpack__"):
             return np.asarray(value)
@@ -125,13 +170,16 @@ def _place(array: Any) -> Array:
     return array if isinstance(array, np.ndarray) else array.unreadable_view()
 
 
-def _holds_graph(value: Any, depth: int = 0) -> bool:
-    """Whether `np.asarray` would compute Dask graphs: a collection, a wrapper or a list of them."""
+def _refuse_within(value: Any, name: str, depth: int = 0) -> None:
+    """What `np.asarray` would strip or compute: a carrier, a Dask graph, or a list of either."""
     if isinstance(value, list | tuple):
-        if depth == _MOST_AXES or set(map(type, value)) <= {int, float, bool}:
-            return False
-        return any(_holds_graph(entry, depth + 1) for entry in value)
-    return hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None
+        if depth < _MOST_AXES and not set(map(type, value)) <= {int, float, bool}:
+            for entry in value:
+                _refuse_within(entry, name if depth else f"an entry of {name}", depth + 1)
+    elif hasattr(type(value), "__dask_graph__") and value.__dask_graph__() is not None:
+        raise not_lazy(name)
+    elif type(value) is not np.ndarray and not isinstance(value, np.generic):
+        _refuse_carrier(value, name)
 
 
 def _from_torch(tensor: Any, name: str, gpu: bool) -> Array:

@@ -1,57 +1,84 @@
-"""The intake of xarray's DataArrays, whose dimensions an operator names in `axis`."""
+"""The DataArrays and Datasets of xarray: which dimensions to pool, and each variable's part."""
 
 import sys
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from poolsmith import kernels
-from poolsmith.api import intake
-from poolsmith.core.dtypes import DType, element_type, is_float
+from poolsmith.api import conventions, coordinates, dimensions, effects, intake, variables
+from poolsmith.api.carriers import Runner
+from poolsmith.api.sampling import Sampling
+from poolsmith.core import checks
 from poolsmith.core.errors import PoolingError
-from poolsmith.core.operations import Unpool
-from poolsmith.core.pool import Pool
-from poolsmith.core.reductions import Mean, MeanAs, Missing, Reduction, Skipping
 from poolsmith.core.windows import Windows
-from poolsmith.dialects.axes import listed, numbered
-from poolsmith.dialects.definition import Call, Definition
+from poolsmith.dialects.registry import define
 
-_NOT_A_TIME = Missing(nan=False, value=-(2**63))
-
-
-def is_named(definition: Definition, x: object) -> bool:
-    """Whether `x` is a DataArray, and the operator names any of its dimensions."""
-    return (
-        intake.is_instance(x, "xarray", "DataArray")
-        and definition.native
-        and any(isinstance(entry, str) for entry in listed(definition.attributes.get("axis")))
-    )
+_BOUNDS = ("bounds", "climatology")
+_POSITIONS = ("latitude", "longitude", "degrees_north", "degrees_east")
+_PER_AXIS = ("kernel", "stride", "padding", "dilation", "size")
 
 
-def call(
-    make_operator: Callable[[Definition], Callable[..., Any]],
-    named: Any,
-    inputs: Sequence[Any],
-    options: Sequence[Any],
-    out: Any,
-) -> Any:
-    """The operator's results as DataArrays, or `out` as it was given."""
-    x, *others = inputs
-    definition = replace(named, axis=numbered(named.axis, x.dims))
-    arrays = [x.data, *(_in_order(other, x.dims) for other in others)]
-    keywords = dict(zip(("return_indices", "input_quant", "output_quant"), options, strict=True))
-    results = make_operator(definition)(*arrays, **keywords, out=out)
-    if out is not None:
-        return results
-    coordinates = _coordinates(x, definition.describe(Call.checked(x.shape, x.dtype)))
-    label = sys.modules["xarray"].DataArray
-    values, *indices = results if isinstance(results, tuple) else (results,)
-    values = label(values, coordinates, x.dims, attrs=x.attrs).rename(x.name)
-    if not indices:
-        return values
-    return values, label(*indices, coordinates, x.dims).rename(None)
+def pooled(run: Runner, definition: Any, x: Any, *others: Any) -> list[Any]:
+    xr = sys.modules["xarray"]
+    if isinstance(x, xr.Dataset):
+        if others or run.options["return_indices"] or definition.attributes.get("return_indices"):
+            raise PoolingError("x is a Dataset, which has no indices: pass one of its variables")
+        return [_dataset(run, definition, x)]
+    grid = _Grid(definition, x)
+    arrays = [_in_order(other, x.dims) for other in others]
+    values, *indices = grid.values(run, x.name, x.variable, arrays, among=False)
+    labels = grid.labelled(x.coords.to_dataset(), {}).coords
+    results = [xr.DataArray(values, labels).rename(x.name)]
+    results[0].encoding = values.encoding
+    return [*results, *(xr.DataArray(array, labels).rename(None) for array in indices)]
+
+
+def gridded(dataset: Any) -> list[Hashable]:
+    """The variables that hold values and not positions, those with the most dimensions first."""
+    bounds = _bounds_of(dataset)
+    names = [
+        name
+        for name, variable in dataset.data_vars.items()
+        if name not in bounds and variable.ndim and not _is_position(name, variable.attrs)
+    ]
+
+    def rank(name: Hashable) -> tuple[int, int]:
+        codes = dimensions.codes_of(dataset[name].dims, dataset.coords)
+        return sum(code in "YX" for code in codes), len(codes)
+
+    return sorted(names, key=rank, reverse=True)
+
+
+def _is_position(name: Hashable, attributes: Mapping[Any, Any]) -> bool:
+    marks = {str(attributes.get(key)) for key in ("units", "standard_name")}
+    return bool(marks & set(_POSITIONS)) or coordinates.is_longitude(name, attributes)
+
+
+def _dataset(run: Runner, definition: Any, x: Any) -> Any:
+    names = gridded(x)
+    if not names:
+        raise PoolingError("the Dataset has no variable with dimensions to pool")
+    grid = _Grid(definition, x[names[0]], x.sizes)
+    pooled = {
+        name: grid.values(run, name, x.variables[name], [], among=True)[0]
+        for name in names
+        if set(x.variables[name].dims) & set(grid.dims)
+    }
+    return grid.labelled(x, pooled)
+
+
+def _bounds_of(dataset: Any) -> dict[Hashable, Hashable]:
+    """For each variable that holds bounds, the coordinate whose they are."""
+    return {
+        notes[key]: name
+        for name, variable in dataset.variables.items()
+        for notes in (variable.attrs, variable.encoding)
+        for key in _BOUNDS
+        if isinstance(notes.get(key), str) and notes[key] in dataset.variables
+    }
 
 
 def _in_order(array: Any, dims: Sequence[Hashable]) -> Any:
@@ -62,59 +89,154 @@ def _in_order(array: Any, dims: Sequence[Hashable]) -> Any:
     return array.transpose(*dims).data
 
 
-def _coordinates(x: Any, operation: Pool | Unpool) -> Any:
-    """Those along the pooled dimensions are averaged; unpooling has none for them."""
-    dims = {x.dims[axis] for axis in _changed_axes(operation)}
-    moved = [name for name, coordinate in x.coords.items() if dims & set(coordinate.dims)]
-    kept = x.coords.to_dataset().drop_vars(moved).coords
-    if isinstance(operation, Unpool):
-        return kept
-    # A coordinate has no padding to count, whatever the values do.
-    windows = {
-        x.dims[axis]: replace(w, counted=(0, w.size))
-        for axis, w in zip(operation.axes, operation.windows, strict=True)
-    }
-    return kept.assign({name: _averaged(name, x.coords[name].variable, windows) for name in moved})
+class _Grid:
+    """An operator's windows along named dimensions, as the main variable settles them."""
+
+    def __init__(self, definition: Any, main: Any, sizes: Mapping[Any, int] | None = None) -> None:
+        self._definition, self._main = definition, main.dims
+        lengths = dict(main.sizes)
+        if definition.native and isinstance(definition.axis, str | tuple):
+            named = [definition.axis] if isinstance(definition.axis, str) else definition.axis
+            if all(isinstance(entry, str) for entry in named):  # other variables may have them
+                lengths |= sizes or {}
+        names, shape = tuple(lengths), tuple(lengths.values())
+        codes = dimensions.codes_of(names, main.coords)
+        if definition.native:
+            axes = dimensions.pooled_axes(definition, names, codes, shape)
+            definition = replace(definition, layout=None, axis=axes)
+        operation = effects.outline(definition, shape, definition.usual_dtype)
+        if not definition.native:
+            pool = getattr(operation, "pool", operation)
+            axes = pool.axes
+        self.dims = [names[axis] for axis in axes]
+        tables = {names[a]: w for a, w in effects.windows_by_axis(operation).items()}
+        self._unplaced = set(() if tables else self.dims)
+        self._windows = {
+            dim: w
+            for dim, w in tables.items()
+            if w.count != w.size or Sampling.of(w) != Sampling()  # else the labels stay
+        }
+        self._by_code = {codes[names.index(d)]: Sampling.of(w) for d, w in self._windows.items()}
+
+    def values(
+        self, run: Runner, name: Hashable, variable: Any, others: list[Any], among: bool
+    ) -> list[Any]:
+        definition = self._along(name, variable.dims)
+        values, *indices = variables.pooled(run, definition, name, variable, others, among)
+        values.attrs = coordinates.resized(values.attrs, self._by_code)
+        return [values, *indices]
+
+    def labelled(self, old: Any, pooled: Mapping[Hashable, Any]) -> Any:
+        """A Dataset of the pooled variables, and of all others as they now must be."""
+        bounds, new = _bounds_of(old), {}
+        for name, variable in old.variables.items():
+            if name in pooled:
+                new[name] = pooled[name]
+            elif not self._unplaced & set(variable.dims):  # an unpooling's cells have no labels
+                parent = old.variables[bounds[name]] if name in bounds else None
+                new[name] = self._positions(name, variable, parent)
+        moved = {*self._windows, *self._unplaced}
+        stale = [name for name, v in old.coords.items() if moved & set(v.dims)]
+        # Starting from the old coordinates keeps the indexes of those that did not move.
+        result = old.coords.to_dataset().drop_vars(stale)
+        for name in result.coords:
+            result.variables[name].attrs = new[name].attrs
+        result = result.assign_coords({name: new[name] for name in stale if name in new})
+        result = result.assign({name: new[name] for name in old.data_vars if name in new})
+        result.attrs = coordinates.resized(old.attrs, self._by_code)
+        result.encoding = {k: v for k, v in old.encoding.items() if k == "unlimited_dims"}
+        return result
+
+    def _along(self, name: Hashable, dims: Sequence[Hashable]) -> Any:
+        """The operator for a variable, which may have only some of the pooled dimensions."""
+        definition = self._definition
+        if not definition.native:
+            if dims != self._main:
+                raise PoolingError(
+                    f"{definition.name} goes by position, and the variable {name!r} has other "
+                    f"dimensions than {self._main}: use one of poolsmith's own functions"
+                )
+            return definition
+        held = [place for place, dim in enumerate(self.dims) if dim in dims]
+        changes: dict[str, Any] = {"axis": tuple(dims.index(self.dims[p]) for p in held)}
+        for key, value in definition.attributes.items() if len(held) < len(self.dims) else ():
+            if key == "kernel" and effects.is_footprint(value):
+                others = tuple(set(range(len(self.dims))) - set(held))
+                changes[key] = np.any(value, others)
+            elif _is_per_axis(key, value) and len(value) == len(self.dims):
+                changes[key] = tuple(value[place] for place in held)
+        return define(
+            "array", definition.name, (), definition.attributes | changes | {"layout": None}
+        )
+
+    def _positions(self, name: Hashable, variable: Any, parent: Any) -> Any:
+        """A coordinate, or the bounds of `parent`, which is one."""
+        windows = {a: self._windows[d] for a, d in enumerate(variable.dims) if d in self._windows}
+        if not windows:
+            kept = variable.copy(deep=False)
+            kept.attrs = (
+                coordinates.resized(kept.attrs, self._by_code) if not kept.ndim else kept.attrs
+            )
+            return kept
+        if np.dtype(variable.dtype.type).kind in "iuf":
+            variable = variables.decoded(variable)
+        own = Sampling.of(windows[0]) if variable.ndim == 1 else None
+        stale = ("actual_range", *conventions.RANGES)
+        attributes = {k: v for k, v in variable.attrs.items() if k not in stale}
+        # Means may not fit the old type, nor the old unit of time.
+        kept_keys = (*_BOUNDS, "calendar", "grid_mapping")
+        encoding = {key: value for key, value in variable.encoding.items() if key in kept_keys}
+        return sys.modules["xarray"].Variable(
+            variable.dims,
+            _moved(name, variable, parent, windows),
+            coordinates.resized(attributes, self._by_code, own),
+            encoding,
+        )
 
 
-def _changed_axes(operation: Pool | Unpool) -> list[int]:
-    if isinstance(operation, Unpool):
-        return list(operation.axes)
-    pairs = zip(operation.axes, operation.windows, strict=True)
-    return [axis for axis, w in pairs if w.longest > 1 or w.count != w.size]
+def _is_per_axis(key: str, value: Any) -> bool:
+    if not checks.is_sequence(value):
+        return False
+    return key in _PER_AXIS or (key == "weights" and checks.is_sequence(value[0]))
 
 
-def _averaged(name: Hashable, variable: Any, windows: dict[Hashable, Windows]) -> Any:
-    axes = tuple(axis for axis, dim in enumerate(variable.dims) if dim in windows)
+def _at_once(function: Any, arrays: list[Any], shape: tuple[int, ...]) -> Any:
+    """A function of whole coordinates, which stays lazy if the first one is."""
+    first = arrays[0]
+    if not intake.is_dask_array(first):
+        return function(*map(np.asarray, arrays))
+    dtype = np.dtype(float) if first.dtype.kind in "iub" else first.dtype
+    task = sys.modules["dask"].delayed(function)(*arrays)
+    return sys.modules["dask.array"].from_delayed(task, shape, dtype)
 
-    def mean(cells: Any, reduction: Reduction) -> Any:
-        tables = tuple(windows[variable.dims[axis]] for axis in axes)
-        pool = Pool(cells.shape, element_type(cells.dtype), axes, tables, reduction)
-        if not intake.is_dask_array(cells):
-            return kernels.run(pool, np.asarray(cells))[0]
-        from poolsmith.api import lazy
 
-        return lazy.run(pool, cells)[0]
-
-    def mean_time(times: Any) -> Any:
-        return mean(times.astype(np.int64), Skipping(Mean(), _NOT_A_TIME)).astype(times.dtype)
-
-    data, dtype = variable.data, variable.dtype
-    if isinstance(dtype, np.dtype) and dtype.kind in "mM":
-        averages = mean_time(data)
-    elif isinstance(dtype, np.dtype) and (dtype.kind in "iub" or is_float(dtype)):
-        averages = mean(data, _mean_of(dtype))
-    elif variable.size and intake.is_instance(
-        first := variable.values.flat[0], "cftime", "datetime"
-    ):
-        averages = first + mean_time((variable.values - first).astype("m8[us]")).astype(object)
-    else:
+def _moved(name: Hashable, variable: Any, parent: Any, windows: dict[int, Windows]) -> Any:
+    dtype, epoch = variable.dtype, None
+    if dtype.kind == "O" and intake.is_instance(variable.values.flat[0], "cftime", "datetime"):
+        epoch = variable.values.flat[0]
+    elif not (isinstance(dtype, np.dtype) and dtype.kind in "iubfmM"):
         raise PoolingError(
             f"the coordinate {name!r} has dtype {dtype}, which cannot be averaged: "
             f"pool x.drop_vars({name!r})"
         )
-    return variable.dims, averages, variable.attrs
 
+    def cells(of: Any) -> Any:
+        return of.data if epoch is None else (of.values - epoch).astype("m8[us]")
 
-def _mean_of(dtype: DType) -> Reduction:
-    return Skipping(Mean(), Missing(nan=True)) if is_float(dtype) else MeanAs(np.dtype("float64"))
+    circular = dtype.kind in "iuf" and coordinates.is_longitude(name, variable.attrs)
+    if parent is None and variable.ndim == 1:
+        centres = partial(coordinates.centres, windows=windows[0], circular=circular)
+        moved = _at_once(centres, [cells(variable)], (windows[0].count,))
+    elif parent is None:
+        moved = coordinates.averaged(cells(variable), windows, circular)
+    elif parent.ndim == 1 and variable.shape == (*parent.shape, 2):
+        intervals = partial(coordinates.intervals, windows=windows[0])
+        moved = _at_once(intervals, [cells(variable), cells(parent)], (windows[0].count, 2))
+    elif parent.ndim == 2 and variable.shape == (*parent.shape, 4):
+        moved = coordinates.corners(variable.data, windows)
+    else:
+        raise PoolingError(
+            f"the bounds {name!r} are those of neither intervals nor quadrilaterals: "
+            f"pool x.drop_vars({name!r})"
+        )
+    return moved if epoch is None else epoch + moved.astype(object)

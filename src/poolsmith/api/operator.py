@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from numpy import ndarray
 
 from poolsmith import kernels, reference, stored
-from poolsmith.api import intake, labelled
+from poolsmith.api import carriers, intake
 from poolsmith.core.cache import BoundedCache
 from poolsmith.core.dtypes import Array, Shape, element_type
 from poolsmith.core.errors import PoolingError
@@ -66,8 +66,8 @@ class Operator:
         if self._definition.settles:
             self, inputs = self._settled(inputs)
         options = (return_indices, input_quant, output_quant)
-        if inputs and labelled.is_named(self._definition, inputs[0]):
-            return labelled.call(Operator, self._definition, inputs, options, out)
+        if inputs and intake.carrier_kind(inputs[0]):
+            return self._carried(self._like, inputs, options, out)
         return self._run(self._forward, self._definition.input_names, inputs, options, out)
 
     def reference(
@@ -82,14 +82,8 @@ class Operator:
         if self._definition.settles:
             self, inputs = self._settled(inputs)
         options = (return_indices, input_quant, output_quant)
-        if inputs and labelled.is_named(self._definition, inputs[0]):
-            return labelled.call(
-                lambda numbered: Operator(numbered).reference,
-                self._definition,
-                inputs,
-                options,
-                out,
-            )
+        if inputs and intake.carrier_kind(inputs[0]):
+            return self._carried(lambda other: self._like(other).reference, inputs, options, out)
         arrays = _arrays(self._definition.input_names, inputs)
         operation = self._forward(_specs(arrays), *options)
         if out is None:
@@ -213,6 +207,18 @@ class Operator:
     def _call(self, shape: Any, dtype: Any = "float32", **options: Any) -> Call:
         return Call.checked(shape, dtype, **options)
 
+    def _like(self, definition: Definition) -> "Operator":
+        """This operator, with other attributes."""
+        return self if definition == self._definition else Operator(definition)
+
+    def _carried(
+        self, make: Callable[..., Any], inputs: Sequence[Any], options: tuple[Any, ...], out: Any
+    ) -> Any:
+        """The results for an array that carries more than numbers."""
+        names = ("return_indices", "input_quant", "output_quant")
+        run = carriers.Runner(make, dict(zip(names, options, strict=True)))
+        return carriers.call(run, self._definition, inputs, out)
+
     def _settled(self, inputs: tuple[Any, ...]) -> tuple["Operator", tuple[Any, ...]]:
         """The operator and its data, where attributes come from an input or are drawn at random."""
         arrays = [intake.as_array(x, "input", gpu=True) for x in inputs]
@@ -311,6 +317,10 @@ class Translation(Operator):
         scales = [quant and astuple(quant) for quant in (self.input_quant, self.output_quant)]
         translation = self.input_shape, self.differences, self._dtype.name, *scales
         return super().__getstate__() | {"translation": translation}
+
+    def _like(self, definition: Definition) -> Operator:
+        call = Call(self.input_shape, self._dtype, (), False, self.input_quant, self.output_quant)
+        return Translation(definition, call, self.differences)
 
     def _call(self, shape: Any, dtype: Any = "float32", **options: Any) -> Call:
         if options.get("input_quant") is None and element_type(dtype) == self._dtype:

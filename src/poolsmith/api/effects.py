@@ -1,0 +1,152 @@
+"""What an operator does to the meaning of cells: their units, range, packing and missing value."""
+
+import math
+from dataclasses import replace
+from enum import Enum, auto
+from typing import Any
+
+import numpy as np
+
+from poolsmith.core import checks
+from poolsmith.core.dtypes import DType, Shape, finite_range, is_float
+from poolsmith.core.windows import Windows
+from poolsmith.dialects.definition import Call, Definition
+
+_NO_GAPS = {"nodata": None, "skipna": False, "min_count": None}
+_EXACT_IN_FLOAT64 = 2**53 - 1
+
+
+class Effect(Enum):
+    MOVES = auto()
+    """Each result is one of the cells, whatever their order: a mode, or an unpooling."""
+    PICKS = auto()
+    """The largest cell or the least."""
+    RANK = auto()
+    MEAN = auto()
+    """Weights that add up to 1."""
+    LINEAR = auto()
+    """Any other weights: a sum, or an average that counts padding."""
+    NORM = auto()
+    DEVIATION = auto()
+    VARIANCE = auto()
+
+    @property
+    def keeps_range(self) -> bool:
+        return self in (Effect.MOVES, Effect.PICKS, Effect.RANK, Effect.MEAN)
+
+    @property
+    def is_spread(self) -> bool:
+        return self in (Effect.DEVIATION, Effect.VARIANCE)
+
+    def keeps_packing(self, scale: float, offset: float) -> bool:
+        """Whether pooling the stored numbers and unpacking them is pooling the unpacked values."""
+        if self.is_spread:
+            return (scale, offset) == (1, 0)
+        any_sign = self in (Effect.MOVES, Effect.MEAN, Effect.LINEAR)
+        return (offset == 0 or self.keeps_range) and (scale > 0 or any_sign)
+
+    def units(self, units: str) -> str:
+        """As UDUNITS reads them."""
+        if self is not Effect.VARIANCE or units in ("", "1"):
+            return units
+        return f"{units}^2" if units.isalpha() else f"({units})^2"
+
+
+_BY_NAME = {
+    "mode_pool": Effect.MOVES,
+    "median_pool": Effect.RANK,
+    "quantile_pool": Effect.RANK,
+    "area_pool": Effect.MEAN,
+    "weighted_pool": Effect.LINEAR,
+    "sum_pool": Effect.LINEAR,
+    "std_pool": Effect.DEVIATION,
+    "var_pool": Effect.VARIANCE,
+}
+_AVERAGES = ("avg_pool", "adaptive_avg_pool", "global_avg_pool", "area_pool")
+
+
+def effect_of(definition: Definition, operation: Any) -> Effect:
+    if definition.native and definition.name in _BY_NAME:
+        return _BY_NAME[definition.name]
+    reduction = getattr(operation, "reduction", None)
+    if reduction is None:
+        return Effect.MOVES
+    if not reduction.linear:
+        return Effect.PICKS if reduction.selects else Effect.NORM
+    counts_zeros = not getattr(definition, "pad_mode", None) and any(
+        low < 0 or high > windows.size
+        for windows in operation.windows
+        for low, high in [windows.placeless().counted]
+    )
+    return Effect.LINEAR if counts_zeros or getattr(operation, "divisor", None) else Effect.MEAN
+
+
+def averages(definition: Definition) -> bool:
+    return definition.native and definition.name in _AVERAGES
+
+
+def may_give_any_value(definition: Definition) -> bool:
+    """Whether a result could equal any missing value that suits the input."""
+    return definition.native and definition.name in ("sum_pool", "std_pool", "var_pool")
+
+
+def can_skip(definition: Definition) -> bool:
+    return hasattr(definition, "nodata")
+
+
+def refuses_gaps(definition: Definition) -> bool:
+    """Whether even a NaN that is declared missing stands in its way."""
+    return definition.native and definition.name == "weighted_pool"
+
+
+def with_those(definition: Any, **attributes: Any) -> Any:
+    """The definition, with those of the attributes that it has."""
+    return replace(definition, **{k: v for k, v in attributes.items() if hasattr(definition, k)})
+
+
+def outline(definition: Definition, shape: Shape, dtype: Any) -> Any:
+    """The operation as if no cell were missing, for its windows and its result's type."""
+    plain = with_those(definition, **_NO_GAPS) if definition.native else definition
+    return plain.outline(Call.checked(shape, dtype))
+
+
+def windows_by_axis(operation: Any) -> dict[int, Windows]:
+    """Empty for an operation whose results have no windows, such as an unpooling."""
+    if not hasattr(operation, "halo"):
+        return {}
+    return dict(zip(operation.axes, operation.windows, strict=True))
+
+
+def is_idle(windows: Windows) -> bool:
+    return windows.longest == 1 and windows.count == windows.size
+
+
+def listed_axes(definition: Definition) -> int | None:
+    """How many axes its kernel, size or weights have an entry for. None if one serves all."""
+    attributes = definition.attributes
+    if "weights" in attributes:
+        return len(attributes["weights"]) if checks.is_sequence(attributes["weights"][0]) else None
+    lengths: Any = attributes.get("kernel", attributes.get("size"))
+    if not checks.is_sequence(lengths):
+        return None
+    return int(np.ndim(lengths)) if is_footprint(lengths) else len(lengths)
+
+
+def is_footprint(kernel: Any) -> bool:
+    return bool(np.asarray(kernel).dtype == bool)
+
+
+def unused_value(result: DType, reach: float = math.inf) -> float:
+    """A missing value for results up to this size, which readers that go by floats still know."""
+    if is_float(result):
+        return math.nan
+    low, high = finite_range(result)
+    if reach < _EXACT_IN_FLOAT64:
+        low, high = max(low, -_EXACT_IN_FLOAT64), min(high, _EXACT_IN_FLOAT64)
+    return low or high
+
+
+def blank_of(operation: Any) -> float:
+    """The missing value of a sum's or a spread's results."""
+    taps = math.prod(windows.longest for windows in operation.windows)
+    return unused_value(operation.result_type, taps * max(map(abs, finite_range(operation.dtype))))
