@@ -16,7 +16,9 @@ import zarr
 from distributed import Client, LocalCluster, as_completed, futures_of
 
 import poolsmith as ps
-from poolsmith.files import blocks, halving, stores
+from poolsmith.files import blocks
+from poolsmith.files.formats import stores
+from poolsmith.files.pyramid import grid
 from tests.files.support import noise, run
 
 __all__ = ["run"]
@@ -142,11 +144,11 @@ def test_an_unreachable_scheduler_gets_one_line(run, monkeypatch):
 
 def test_a_pyramid_of_a_tiff_is_built_on_the_cluster(client, run, monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 8000)
-    monkeypatch.setitem(halving.CHUNK_SIDES, 3, 8)
+    monkeypatch.setitem(grid.CHUNK_SIDES, 3, 8)
     tifffile.imwrite("x.tif", X, compression="zlib", tile=(16, 16))
     assert (
         "100%"
         in run(None, f"x.tif -o p.zarr --levels 3 --scheduler {client.scheduler.address}").err
     )
-    wanted = ps.avg_pool(ps.avg_pool(X, 2, layout="DHW"), 2, layout="DHW")
+    wanted = ps.avg_pool(X, 4, layout="DHW")
     np.testing.assert_array_equal(zarr.open_array("p.zarr/2")[...], wanted)

@@ -195,7 +195,8 @@ def test_operators_that_do_not_suit_the_files(run, files, operator, arguments, m
 def test_without_the_dask_extra_images_work_and_zarr_names_it(run):
     Image.fromarray(noise((8, 8))).save("x.tif", compression="tiff_lzw")
     script = (
-        "import sys; sys.modules.update(dask=None, zarr=None); import poolsmith.files.job as job;"
+        "import sys; sys.modules.update(dask=None, zarr=None);"
+        "import poolsmith.files.run.job as job;"
         "job.STREAMING_BYTES = 0; from poolsmith.cli.main import main; main()"
     )
     command = [sys.executable, "-c", script, "run", "max_pool(2)", "x.tif", "-o"]

@@ -9,9 +9,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import tifffile
+import zarr
 from PIL import Image, ImageCms, ImageOps
 
 import poolsmith as ps
+from poolsmith.files import blocks
+from poolsmith.files.run import job
 from tests.files.support import noise
 
 COPY = "max_pool(1)"
@@ -37,13 +40,62 @@ def save_png(name, header, rows, extra):
 
 
 @pytest.mark.parametrize("suffix", ["png", "tif"])
-@pytest.mark.parametrize("channels", [(), (2,), (3,), (4,)])
+@pytest.mark.parametrize("channels", [(), (3,)])
 def test_each_channel_is_pooled_on_its_own(run, suffix, channels):
     x = noise((9, 13, *channels))
     Image.fromarray(x).save(f"in.{suffix}")
     run("avg_pool(3, stride=2)", f"in.{suffix} -o out.{suffix}")
     wanted = ps.avg_pool(x, 3, 2, layout="HWC"[: x.ndim])
     np.testing.assert_array_equal(np.asarray(Image.open(f"out.{suffix}")), wanted, strict=True)
+
+
+def weighed(x):
+    """The mean of each 2x2 block, with colours weighed by the last channel."""
+    blocks = x.reshape(len(x) // 2, 2, -1, 2, x.shape[-1]).astype(float)
+    alpha = blocks[..., -1:].sum((1, 3))
+    colours = (blocks[..., :-1] * blocks[..., -1:]).sum((1, 3)) / np.maximum(alpha, 1)
+    return np.concatenate([colours, alpha / 4], -1).round().astype(x.dtype)
+
+
+@pytest.mark.parametrize("suffix", ["png", "tif"])
+@pytest.mark.parametrize("channels", [2, 4])
+def test_an_average_weighs_colour_by_alpha(run, monkeypatch, suffix, channels):
+    x = noise((8, 12, channels))
+    x[:3, :5, -1] = 0
+    Image.fromarray(x).save(f"in.{suffix}")
+    for large in (job.STREAMING_BYTES, 0):
+        monkeypatch.setattr(job, "STREAMING_BYTES", large)
+        monkeypatch.setattr(blocks, "BLOCK_BYTES", 200)
+        run("avg_pool(2)", f"in.{suffix} -o out.{suffix}")
+        np.testing.assert_array_equal(Image.open(f"out.{suffix}"), weighed(x), strict=True)
+    for operator, option in [("avg_pool(2", "--raw"), ("max_pool(2", "")]:
+        run(f"{operator})", f"in.{suffix} -o out.npy {option}")
+        np.testing.assert_array_equal(np.load("out.npy"), ps.parse(f"{operator}, layout='HWC')")(x))
+    run(None, f"in.{suffix} -o p.zarr")
+    np.testing.assert_array_equal(zarr.open("p.zarr/1"), np.moveaxis(weighed(x), 2, 0))
+
+
+def test_an_alpha_that_is_already_applied_is_not_applied_twice(run):
+    x = noise((4, 4, 4))
+    tifffile.imwrite("in.tif", x, photometric="rgb", extrasamples=["assocalpha"])
+    run("avg_pool(2)", "in.tif -o out.npy")
+    np.testing.assert_array_equal(np.load("out.npy"), ps.avg_pool(x, 2, layout="HWC"))
+
+
+@pytest.mark.parametrize("options", [{}, {"transparency": 2}, {"transparency": b"\xff\x80\0"}])
+def test_a_mode_of_a_palette_elects_one_of_its_entries(run, options):
+    entries = noise((8, 8)) % 4
+    picture = Image.frombytes("P", (8, 8), entries.tobytes())
+    picture.putpalette([0, 0, 0, 128, 0, 0, 0, 128, 0, 0, 0, 128])
+    picture.save("in.png", **options)
+    run("mode_pool(2)", "in.png -o out.png")
+    wanted = ps.mode_pool(entries, 2)
+    np.testing.assert_array_equal(Image.open("out.png"), wanted)
+    colours = np.asarray(Image.open("in.png").convert("RGBA"))
+    table = {entry: colours[entries == entry][0] for entry in range(4)}
+    shown = np.asarray(Image.open("out.png").convert("RGBA"))
+    np.testing.assert_array_equal(shown, [[table[entry] for entry in row] for row in wanted])
+    assert "by mode" in run(None, "in.png -o p.zarr").out
 
 
 @pytest.mark.parametrize("channels", [(), (2,), (3,), (4,)])
@@ -77,7 +129,8 @@ def test_a_tiff_stack_keeps_its_type_and_values(run, dtype, channels, order, com
 def test_a_palette_is_pooled_as_its_colours(run, options, mode):
     Image.fromarray(noise((8, 8, 3))).quantize(5).save("in.png", **options)
     run("avg_pool(2)", "in.png -o out.png")
-    wanted = ps.avg_pool(np.asarray(Image.open("in.png").convert(mode)), 2, layout="HWC")
+    colours = np.asarray(Image.open("in.png").convert(mode))
+    wanted = weighed(colours) if options else ps.avg_pool(colours, 2, layout="HWC")
     np.testing.assert_array_equal(np.asarray(Image.open("out.png")), wanted)
 
 

@@ -1,6 +1,7 @@
 """`poolsmith pyramid`, judged by ngff-zarr, and by NumPy and SciPy."""
 
 import math
+import os
 import warnings
 from pathlib import Path
 
@@ -9,17 +10,21 @@ import numpy as np
 import pytest
 import scipy.stats
 import tifffile
+import xarray as xr
 import zarr
 
-from poolsmith.api.operator import describe, parse
 from poolsmith.core.boxes import subscript
-from poolsmith.files import blocks, halving, stores
+from poolsmith.core.pool import Spec
+from poolsmith.files import blocks
+from poolsmith.files.formats import stores
+from poolsmith.files.pyramid import grid
 from tests.files.support import noise
 
 X = noise((13, 21, 18), "uint16")
 ORACLES = {
     "mean": lambda cells: np.nanmean(cells, -1),
     "max": lambda cells: np.nanmax(cells, -1),
+    "median": lambda cells: np.nanmedian(cells, -1),
     "mode": lambda cells: np.reshape(
         [scipy.stats.mode(row[row == row]).mode for row in cells.reshape(-1, cells.shape[-1])],
         cells.shape[:-1],
@@ -31,17 +36,18 @@ ORACLES = {
 def small_blocks(monkeypatch):
     monkeypatch.setattr(blocks, "BLOCK_BYTES", 1000)
     for rank in (2, 3):
-        monkeypatch.setitem(halving.CHUNK_SIDES, rank, 4)
+        monkeypatch.setitem(grid.CHUNK_SIDES, rank, 4)
 
 
-def halved(x, rank, method="mean"):
+def halved(x, rank, method="mean", side=2):
     """Along the last `rank` axes. NaN stands for what is past an odd edge."""
     padded = np.pad(
         x * 1.0,
-        [(0, 0)] * (x.ndim - rank) + [(0, n % 2) for n in x.shape[-rank:]],
+        [(0, 0)] * (x.ndim - rank) + [(0, -n % side) for n in x.shape[-rank:]],
         constant_values=np.nan,
     )
-    corners = [padded[..., *(slice(i, None, 2) for i in at)] for at in np.ndindex((2,) * rank)]
+    starts = np.ndindex((side,) * rank)
+    corners = [padded[..., *(slice(i, None, side) for i in at)] for at in starts]
     with warnings.catch_warnings(action="ignore"):
         result = ORACLES[method](np.stack(corners, -1))
     return (result if x.dtype.kind == "f" else result.round()).astype(x.dtype)
@@ -55,9 +61,12 @@ def opened(name="p.zarr"):
 
 def check_levels(x, rank, method="mean"):
     images = opened().images
-    for image in images:
-        np.testing.assert_allclose(np.asarray(image.data), x, atol=1e-6, rtol=0, strict=True)
-        x = halved(x, rank, method)
+    wanted = x
+    for number, image in enumerate(images, 1):
+        np.testing.assert_allclose(np.asarray(image.data), wanted, atol=1e-6, rtol=0, strict=True)
+        wanted = (
+            halved(x, rank, side=2**number) if method == "mean" else halved(wanted, rank, method)
+        )
     return images
 
 
@@ -99,8 +108,8 @@ def test_each_chunk_of_the_input_is_read_once(run, monkeypatch):
 )
 @pytest.mark.parametrize("depth", [2000, 20000])
 def test_blocks_hold_whole_chunks_and_do_not_grow_with_the_volume(stored, depth):
-    pool = describe(parse("max_pool(2, layout='DHW')"), (depth, 2048, 2048))
-    block, chunk = halving.Grid.plan(pool, stored, (2, 1, 0))
+    pool = Spec((depth, 2048, 2048), np.dtype("float32"))
+    block, chunk = grid.Grid.plan(pool, {0: 2, 1: 2, 2: 2}, stored, (2, 1, 0))
     assert 4 * math.prod(block) <= 64 * 2**20
     assert 2**16 <= math.prod(chunk) <= 2**20
     for b, c, s, n in zip(block, chunk, stored, pool.shape, strict=True):
@@ -109,13 +118,13 @@ def test_blocks_hold_whole_chunks_and_do_not_grow_with_the_volume(stored, depth)
 
 def test_an_ome_tiffs_axes_sizes_and_channels(run):
     x = noise((2, 3, 2, 9, 12), "float32")
-    sizes = {"PhysicalSizeX": 0.5, "PhysicalSizeY": 0.25, "PhysicalSizeZ": 2, "TimeIncrement": 9}
+    sizes = {"PhysicalSizeX": 0.5, "PhysicalSizeY": 0.25, "PhysicalSizeZ": 0.75, "TimeIncrement": 9}
     channels = {"Name": ["DAPI", "GFP"], "Color": [65535, 16711935]}
     tifffile.imwrite("x.ome.tif", x, metadata={"axes": "TZCYX", **sizes, "Channel": channels})
     run(None, "x.ome.tif -o p.zarr --levels 4")
     last = check_levels(x.swapaxes(1, 2), 3)[-1]
-    assert last.scale == {"t": 9, "c": 1, "z": 8, "y": 2, "x": 4}  # depth ran out a level ago
-    assert last.translation == {"t": 0, "c": 0, "z": 3, "y": 0.875, "x": 1.75}
+    assert last.scale == {"t": 9, "c": 1, "z": 3, "y": 2, "x": 4}  # depth ran out a level ago
+    assert last.translation == {"t": 0, "c": 0, "z": 1.125, "y": 0.875, "x": 1.75}
     assert (last.axes_units["t"], last.axes_units["x"]) == ("second", "micrometer")
     shown = [(channel.label, channel.color) for channel in opened().metadata.omero.channels]
     assert shown == [("DAPI", "0000FF"), ("GFP", "00FF00")]
@@ -125,7 +134,7 @@ def test_an_ome_tiffs_axes_sizes_and_channels(run):
     assert (again.scale, again.translation) == (last.scale, last.translation)
     run("max_pool(1)", "p.zarr/1 -o y.tif")
     pixels = tifffile.xml2dict(tifffile.tiffcomment("y.tif"))["OME"]["Image"]["Pixels"]
-    assert (pixels["PhysicalSizeZ"], pixels["Channel"][1]["Color"]) == (4, 16711935)
+    assert (pixels["PhysicalSizeZ"], pixels["Channel"][1]["Color"]) == (1.5, 16711935)
 
 
 @pytest.mark.parametrize("version", ["0.4", "0.5", "0.6"])
@@ -135,12 +144,11 @@ def test_ngff_zarrs_own_image_is_an_input(run, version):
     )
     levels = ngff_zarr.to_multiscales(image, [2], ngff_zarr.Methods.DASK_BIN_SHRINK)
     ngff_zarr.to_ome_zarr("x.zarr", levels, version=version)
-    zarr.open_group("x.zarr", use_consolidated=False).create_group("labels")
-    assert "not copied: labels" in run(None, "x.zarr -o p.zarr").err
+    run(None, "x.zarr -o p.zarr")
     assert check_levels(X % 2, 3)[1].translation == {"z": 8.5, "y": 8, "x": 7.5}
 
 
-@pytest.mark.parametrize("method", ["max", "mode"])
+@pytest.mark.parametrize("method", ["max", "mode", "median"])
 def test_other_methods_and_labels_that_stay_labels(run, method):
     x = X[:5, :7, :6] % 3
     np.save("x.npy", x)
@@ -168,7 +176,7 @@ def test_missing_cells_stay_out_of_every_level(run):
     for source in ("x.tif", "x.npy --nodata -9999"):
         assert "are left out" in run(None, f"{source} -o p.zarr --levels 3").err
         level = zarr.open_array("p.zarr/2")
-        wanted = np.nan_to_num(halved(halved(x, 2), 2), nan=-9999)
+        wanted = np.nan_to_num(halved(x, 2, side=4), nan=-9999)
         np.testing.assert_allclose(level[...], wanted, rtol=1e-5)
         assert level.fill_value == -9999
 
@@ -194,7 +202,13 @@ def test_missing_cells_never_outvote_a_label(run, dtype, missing):
         ("x.npy -o p.npy", "must end in .zarr"),
         ("x.npy -o p.zarr --levels 0", "--levels=0: must be at least 1"),
         ("x.npy -o p.zarr --levels 7", "at most 6"),
-        ("x.npy -o p.zarr --method median", "valid: mean, max, mode"),
+        ("x.npy -o p.zarr --method sum", "valid: mean, max, mode, median"),
+        ("x.npy -o p.zarr --factors z=0", "one whole number from 1"),
+        ("x.npy -o p.zarr --factors t=2", "give z, y or x"),
+        ("x.npy -o p.zarr --factors z=1,y=1,x=1", "every factor is 1"),
+        ("x.npy -o p.zarr --factors z=2 --layout NYX", "no axis z"),
+        ("p.zarr -o p.zarr/0", "inside the input"),
+        ("p.zarr/0 -o p.zarr/1", "a level of an image"),
         ("x.npy -o p.zarr --nodata -1", "uint16 can hold"),
         ("x.npy -o p.zarr --nodata none", "must be a number"),
         ("x.npy -o p.zarr --nodata 1 --raw", "give one"),
@@ -222,3 +236,97 @@ def test_a_pyramid_with_anything_else_in_it_is_never_replaced(run):
     check_levels(X, 3)
     zarr.open_group("p.zarr").create_group("labels")
     assert "holds labels" in run.refused(None, "x.npy -o p.zarr")
+    run(None, "x.npy -o q.zarr")
+    Path("q.zarr/1/c/0/notes.txt").write_text("mine")
+    assert "holds 1/c/0/notes.txt" in run.refused(None, "x.npy -o q.zarr")
+
+
+def test_depth_waits_until_its_cell_is_under_twice_the_others(run):
+    sizes = {"PhysicalSizeZ": 400, "PhysicalSizeZUnit": "nm", "PhysicalSizeY": 0.1}
+    tifffile.imwrite("x.ome.tif", X, metadata={"axes": "ZYX", "PhysicalSizeX": 0.1, **sizes})
+    run(None, "x.ome.tif -o p.zarr --levels 5")
+    assert [image.scale["z"] for image in opened().images] == [400, 400, 400, 800, 1600]
+    np.testing.assert_array_equal(opened().images[2].data, halved(X, 2, side=4))
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_factors_that_the_user_gives(run):
+    np.save("x.npy", X[:12, :18])
+    run(None, "x.npy -o p.zarr --factors z=1,y=3,x=3 --levels 3")
+    last = opened().images[2]
+    assert (last.scale["z"], last.scale["x"], last.translation["x"]) == (1, 9, 4)
+    np.testing.assert_array_equal(last.data, halved(X[:12, :18], 2, side=9))
+
+
+def image_at(group, cells, **notes):
+    group.create_array("0", data=cells)
+    axes = [{"name": name, "type": "space"} for name in "yx"]
+    level = {"path": "0", "coordinateTransformations": [{"type": "scale", "scale": [2, 2]}]}
+    image = {"version": "0.4", "name": "field", "axes": axes, "datasets": [level]}
+    group.attrs.update(multiscales=[image], **notes)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_plate_keeps_its_wells_labels_and_notes(run, version):
+    plate = zarr.open_group("x.zarr", mode="w", zarr_format=2)
+    wells = {"wells": [{"path": "A/1", "rowIndex": 0, "columnIndex": 0}], "version": "0.4"}
+    plate.attrs.update(plate=wells, owner="a\x01b")
+    well = plate.create_group("A").create_group(
+        "1", attributes={"well": {"images": [{"path": "0"}]}}
+    )
+    omero = {"channels": [{"label": "DAPI", "color": "0000FF", "active": False}]}
+    image_at(field := well.create_group("0"), X[0], omero=omero)
+    labels = field.create_group("labels", attributes={"labels": ["nuclei"]})
+    colours = {"colors": [{"label-value": 2, "rgba": [255, 0, 0, 255]}]}
+    image_at(labels.create_group("nuclei"), X[0] % 3, **{"image-label": colours})
+    field.create_group("tables").create_array("areas", data=np.arange(3))
+    for _ in range(2):
+        printed = run(None, f"x.zarr -o p.zarr --levels 3 --method mean --zarr-format {version}")
+
+    def notes(path):
+        attributes = zarr.open_group(f"p.zarr/{path}", mode="r").attrs
+        return attributes["ome"] if version == 3 else attributes
+
+    assert notes("")["plate"]["wells"] == wells["wells"]
+    assert zarr.open("p.zarr").attrs["owner"] == "a\ufffdb"
+    assert notes("A/1/0")["omero"]["channels"] == omero["channels"]
+    assert notes("A/1/0")["multiscales"][0]["name"] == "field"
+    assert notes("A/1/0/labels")["labels"] == ["nuclei"]
+    assert notes("A/1/0/labels/nuclei")["image-label"]["colors"] == colours["colors"]
+    modes = halved(halved(X[0] % 3, 2, "mode"), 2, "mode")
+    np.testing.assert_array_equal(zarr.open("p.zarr/A/1/0/labels/nuclei/2"), modes)
+    np.testing.assert_array_equal(zarr.open("p.zarr/A/1/0/2"), halved(X[0], 2, side=4))
+    assert Path("p.zarr/A/1/0/tables/areas").is_dir() == ("not copied" not in printed.err)
+
+
+@pytest.mark.parametrize("source", ["x.nc", "x.zarr/cover"])
+def test_coordinates_and_flags_are_carried_over(run, source):
+    flags = {"flag_values": [1, 2, 5], "flag_meanings": "forest water city"}
+    cover = ("lat", "lon"), np.uint8([[1, 1], [1, 5]]), flags
+    data = xr.Dataset({"cover": cover}, {"lat": [47.5, 42.5], "lon": [2.5, 7.5]})
+    data.to_netcdf("x.nc")
+    data.to_zarr("x.zarr", consolidated=False)
+    run(None, f"{source} -o p.zarr")
+    level = ngff_zarr.from_ome_zarr("p.zarr").images[1]
+    assert (level.scale, level.translation) == ({"y": -10, "x": 10}, {"y": 45, "x": 5})
+    assert level.data[0, 0] == 1
+    classes = zarr.open("p.zarr").attrs["ome"]["image-label"]["properties"]
+    assert classes[2] == {"label-value": 5, "class": "city"}
+
+
+@pytest.mark.usefixtures("small_blocks")
+def test_a_stores_shards_and_codec_are_kept(run):
+    codec = zarr.codecs.GzipCodec(level=2)
+    zarr.create_array("x.zarr", data=X, chunks=(2, 4, 4), shards=(8, 8, 8), compressors=codec)
+    run(None, "x.zarr -o p.zarr")
+    check_levels(X, 3)
+    for level in zarr.open("p.zarr").array_values():
+        assert (level.shards is None, level.compressors) == (False, (codec,))
+
+
+def test_bits_are_no_label_image_and_any_name_is_text(run):
+    name = os.fsdecode(b"caf\xe9.npy")
+    np.save(name, np.eye(8, dtype=bool))
+    run(None, f"{name} -o p.zarr")
+    assert opened().metadata.name == "caf\ufffd.npy"
+    assert "image-label" not in zarr.open("p.zarr").attrs["ome"]

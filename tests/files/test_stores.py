@@ -1,8 +1,11 @@
 """What a Zarr store says of itself, as xarray writes it and reads the result."""
 
+from xml.etree import ElementTree
+
 import numpy as np
 import pytest
 import rasterio
+import tifffile
 import xarray as xr
 import zarr
 
@@ -56,7 +59,7 @@ def test_the_operator_or_a_layout_overrules_the_names(run):
 
 @pytest.mark.parametrize(
     ("names", "kernel"),
-    [("n c t h w", [2, 2, 2]), ("n c time x", [2, 2]), ("batch channel time freq", 2)],
+    [("n c d h w", [2, 2, 2]), ("batch channel time freq", 2)],
 )
 def test_a_tensors_names_do_not_stand_in_the_way(run, names, kernel):
     x = noise((2, 3, 4, 6, 8)[: len(names.split())])
@@ -143,7 +146,8 @@ def test_missing_values_that_are_unclear_or_impossible(run):
     run("avg_pool(2)", "x.zarr -o y.npy")
     assert np.load("y.npy").item() == 5
     store("y x", np.uint8([[1, 4], [2, 6]]), attributes=two)
-    assert "declares 1 and 2 missing" in run.refused("avg_pool(2)", "x.zarr -o y.zarr")
+    run("avg_pool(2)", "x.zarr -o y.npy")
+    assert np.load("y.npy").item() == 5
     store("y x", noise((4, 4)), attributes={"_FillValue": -9999})
     assert "no uint8 cell can be" in run("avg_pool(2)", "x.zarr -o y.zarr").err
     store("y x", noise((4, 4)), attributes={"_FillValue": "none"})
@@ -176,3 +180,47 @@ def test_the_chunk_separator_is_kept(run, tmp_path, version, name, separator, ke
     zarr.create_array("x.zarr", data=noise((8, 8)), zarr_format=version, chunk_key_encoding=keys)
     run("avg_pool(2)", "x.zarr -o y.zarr")
     assert (tmp_path / "y.zarr" / key).is_file()
+
+
+def test_a_stores_names_are_never_passed_over(run):
+    store("n c time x", noise((2, 3, 4, 6)))
+    assert "kernel" in run.refused("max_pool([2, 2])", "x.zarr -o y.npy")
+
+
+@pytest.mark.parametrize(
+    "limits",
+    [
+        {"valid_range": [0, 100]},
+        {"valid_max": 100, "_FillValue": 255},
+        {"valid_range": [0.0, 1.0], "scale_factor": 0.01},
+    ],
+)
+def test_cells_outside_the_valid_range_are_missing(run, limits):
+    store("lat lon", np.uint8([[40, 40, 250, 254], [250, 254, 255, 101]]), attributes=limits)
+    run("avg_pool(2)", "x.zarr -o y.zarr")
+    y = zarr.open_array("y.zarr")
+    assert y[...].tolist() == [[40, y.attrs["_FillValue"]]]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_compression_and_shards_are_kept(run, version):
+    x, codec = noise((32, 32)), zarr.codecs.BloscCodec(cname="zlib", clevel=3, shuffle="bitshuffle")
+    store("y x", x, chunks=(4, 4), shards=(16, 32), compressors=codec)
+    run("max_pool(3, 1, 1)", f"x.zarr -o y.zarr --zarr-format {version}")
+    y = zarr.open_array("y.zarr")
+    np.testing.assert_array_equal(y, ps.max_pool(x, 3, 1, 1))
+    assert (y.chunks, y.shards) == ((4, 4), (16, 32) if version == 3 else None)
+    assert (y.compressors[0].clevel, "zlib" in repr(y.compressors)) == (3, True)
+
+
+def test_a_control_character_never_makes_a_tiffs_xml_unreadable(run):
+    group = zarr.open_group("x.zarr", mode="w")
+    cells, units = noise((2, 4, 4)), {"units": "m\x1b"}
+    group.create_array("0", data=cells, dimension_names=list("cyx"), attributes=units)
+    image = {"axes": [{"name": name} for name in "cyx"], "datasets": [{"path": "0"}]}
+    channels = [{"label": "a\x01b"}, {"label": "b"}]
+    group.attrs["ome"] = {"multiscales": [image], "omero": {"channels": channels}}
+    run("avg_pool(2)", "x.zarr/0 -o y.ome.tif")
+    with tifffile.TiffFile("y.ome.tif") as tiff:
+        for code in (270, 42112):
+            assert "\ufffd" in ElementTree.canonicalize(tiff.pages[0].tags[code].value)

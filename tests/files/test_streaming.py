@@ -16,7 +16,9 @@ from PIL import Image
 
 import poolsmith as ps
 from poolsmith.api.operator import describe
-from poolsmith.files import blocks, job, stores
+from poolsmith.files import blocks
+from poolsmith.files.formats import stores
+from poolsmith.files.run import job
 from tests.files.support import contents, noise
 
 X = noise((21, 30, 26), "int16")
@@ -122,6 +124,18 @@ def test_only_a_zarr_array_is_ever_replaced(run):
         )
 
 
+@pytest.mark.parametrize("foreign", ["2024/notes.txt", "c/0/notes.txt", "2024", "c/0/0/.zattrs"])
+def test_no_foreign_file_at_any_depth_is_deleted(run, foreign):
+    save("x.npy")
+    save("y.zarr")
+    Path("y.zarr/c/.DS_Store").touch()
+    run("max_pool(2)", f"x.npy {VOLUME} -o y.zarr")
+    Path("y.zarr", foreign).parent.mkdir(exist_ok=True)
+    Path("y.zarr", foreign).write_text("mine")
+    assert f"holds {foreign}" in run.refused("max_pool(2)", f"x.npy {VOLUME} -o y.zarr")
+    assert "inside the input" in run.refused("max_pool(2)", f"y.zarr {VOLUME} -o y.zarr/c/y.npy")
+
+
 @pytest.mark.parametrize(
     ("options", "key"),
     [({"zarr_format": 2}, "1.0.2"), ({}, "c/1/0/2"), ({"compressors": None}, "c/1/0/2")],
@@ -203,7 +217,7 @@ def test_a_killed_run_leaves_nothing_that_opens_as_a_store(run):
     save("y.zarr")
     before = contents(Path("y.zarr"))
     script = (
-        "import os; from poolsmith.files.stores import Store; write = Store.write;"
+        "import os; from poolsmith.files.formats.stores import Store; write = Store.write;"
         "Store.write = lambda *args: (write(*args), os._exit(9));"
         "from poolsmith.cli.main import main; main()"
     )

@@ -1,4 +1,4 @@
-"""TIFFs as tifffile, Pillow and GDAL write them, and as those read the results."""
+"""TIFFs as tifffile and Pillow write them, and as those read the results."""
 
 import itertools
 import warnings
@@ -7,17 +7,15 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import rasterio
 import tifffile
 from PIL import Image
-from rasterio.control import GroundControlPoint
-from rasterio.rpc import RPC
-from rasterio.transform import Affine, RPCTransformer
 
 import poolsmith as ps
 from poolsmith.core.boxes import subscript
-from poolsmith.files import blocks, job, tiff_writing
-from poolsmith.files.sources import open_source
+from poolsmith.files import blocks
+from poolsmith.files.formats.sources import open_source
+from poolsmith.files.formats.tiff import writing as tiff_writing
+from poolsmith.files.run import job
 from tests.files.support import noise
 
 COPY = "max_pool(1)"
@@ -103,6 +101,12 @@ def test_every_form_is_copied_unchanged(run, shape, dtype, options):
     if options.get("photometric") not in (None, "cfa") and letters != "ZYX":
         assert new_page.photometric == page.photometric
     np.testing.assert_array_equal(new_page.colormap, page.colormap)
+    if (codec := options.get("compression")) in CODECS[:5]:
+        assert (new_page.compression, new_page.predictor) == (page.compression, page.predictor)
+    elif codec:
+        assert new_page.compression == tifffile.COMPRESSION.ADOBE_DEFLATE
+    if len(options.get("tile", ())) == 2:
+        assert new_page.tile == page.tile
     # Any box of it reads alike, with the bands last.
     stored, rng = open_source(Path("x.tif")), np.random.default_rng(0)
     x = np.moveaxis(x, letters.index("S"), -1) if "S" in letters else x
@@ -204,36 +208,25 @@ def test_axes_without_names_need_a_layout_and_then_keep_it(run):
     assert run("max_pool(2)", "y.tif -o z.tif").out == "z.tif: 2x6x2x2 uint8 (NCHW)\n"
 
 
-@pytest.mark.parametrize(
-    ("shape", "options", "operator", "layout"),
-    [
-        ((4, 2, 8, 10), axes("ZCYX", imagej=True), "max_pool(2)", "NHW"),
-        ((2, 3, 2, 8, 10), axes("TZCYX", ome=True, compression="zlib"), "torch.max_pool2d(2)", ""),
-        ((2, 6, 8, 10), {}, "max_pool(2, layout='NHW')", ""),
-        ((6, 1, 8, 10), {}, "max_pool(2)", "DHW"),
-        ((1, 8, 10), {}, "max_pool(2)", "HW"),
-    ],
-)
-def test_pages_are_one_stack_where_the_job_needs_that(run, shape, options, operator, layout):
-    x = noise(shape)
-    tifffile.imwrite("x.tif", x, **options, **GREY)
-    notes = run(operator, f"x.tif -o y.tif {layout and '--layout'} {layout}").err
-    assert "read as a stack of pages" in notes
-    pages = x.reshape(-1, 8, 10).squeeze()
-    wanted = ps.max_pool(pages, 2, layout=layout or "NHW")
-    np.testing.assert_array_equal(tifffile.imread("y.tif"), wanted, strict=True)
-
-
-def test_separate_images_are_a_depth_only_if_asked_and_channels_never(run):
+def test_a_files_axes_are_decided_once(run):
     x = noise((4, 8, 10))
     with tifffile.TiffWriter("x.ome.tif") as file:
         for page in x:
             file.write(page)
-    assert "stack their pages with --layout" in run.refused("max_pool(2)", "x.ome.tif -o y.npy")
-    run("max_pool(2)", "x.ome.tif -o y.npy --layout DHW")
-    np.testing.assert_array_equal(np.load("y.npy"), ps.max_pool(x, 2, layout="DHW"))
+    assert "--series" in run.refused("max_pool(2)", "x.ome.tif -o y.npy --layout DHW")
     tifffile.imwrite("x.tif", x.reshape(2, 2, 8, 10), **axes("ZCYX", imagej=True))
-    assert "layout is DCHW" in run.refused("max_pool(2)", "x.tif -o y.npy --layout DHW")
+    assert "layout is DCHW" in run.refused("max_pool(2)", "x.tif -o y.npy --layout NHW")
+    run("max_pool([2, 2])", "x.tif -o y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), ps.max_pool(x.reshape(2, 2, 8, 10), 2))
+
+
+@pytest.mark.parametrize("unit", ["°C", "m\x1b"])
+def test_any_unit_is_written_as_valid_text(run, unit):
+    tifffile.imwrite("x.tif", noise((2, 8, 8)), imagej=True, metadata={"vunit": "QQ"})
+    tifffile.tiffcomment("x.tif", tifffile.tiffcomment("x.tif").replace("QQ", unit).encode())
+    run("avg_pool(2)", "x.tif -o y.tif")
+    with tifffile.TiffFile("y.tif") as tiff:
+        assert tiff.imagej_metadata["vunit"].encode().decode("unicode_escape") == unit
 
 
 def test_a_layout_takes_planes_of_samples_where_they_are(run):
@@ -340,144 +333,6 @@ def test_a_scans_resolution_is_scaled(run):
     Image.new("L", (8, 8)).save("x.tif", dpi=(300, 600))
     run("max_pool(2)", "x.tif -o y.tif")
     assert Image.open("y.tif").info["dpi"] == (150, 300)
-
-
-NORTH_UP = Affine(30, 0, 500000, 0, -20, 4000000)
-
-
-def raster(x, name="x.tif", **options):
-    count, height, width = x.shape
-    options = {"crs": "EPSG:32633", "transform": NORTH_UP, "dtype": x.dtype} | options
-    file = rasterio.open(name, "w", "GTiff", width, height, count, **options)
-    file.write(x)
-    return file
-
-
-@pytest.mark.parametrize("anchor", ["Area", "Point"])
-@pytest.mark.parametrize("transform", [NORTH_UP, NORTH_UP @ Affine.rotation(20)])
-@pytest.mark.parametrize(
-    ("operator", "second"),
-    [
-        ("avg_pool([2, 4])", (2.5, 5.5)),
-        ("max_pool(3, 2, 1)", (2, 2)),
-        ("adaptive_max_pool(8)", (1.75, 3.25)),
-    ],
-)
-def test_gdal_finds_each_result_at_its_windows_centre(run, anchor, transform, operator, second):
-    with raster(noise((5, 12, 20), "float32"), transform=transform, interleave="band") as file:
-        file.update_tags(AREA_OR_POINT=anchor)
-    run(operator, "x.tif -o y.tif")
-    with rasterio.open("x.tif") as x, rasterio.open("y.tif") as y:
-        assert (y.crs, y.count, y.tags()["AREA_OR_POINT"]) == (x.crs, 5, anchor)
-        row, column = second
-        wanted = x.transform @ (column + 0.5, row + 0.5)
-        assert y.transform @ (1.5, 1.5) == pytest.approx(wanted, abs=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("gaps", "options"),
-    [
-        (np.s_[:0], {"endianness": "big", "crs": "+proj=aea +lat_1=29.5 +lat_2=45.5 +datum=WGS84"}),
-        (np.s_[:, :5], {"compress": "lerc", "interleave": "band"}),
-        (
-            np.s_[:, :5],
-            {"compress": "lerc_deflate", "tiled": True, "blockxsize": 16, "blockysize": 16},
-        ),
-        (np.s_[1, :5], {"compress": "lerc_zstd"}),
-        (np.s_[:], {"compress": "lerc"}),
-        (np.s_[:], {"sparse_ok": True}),
-    ],
-)
-def test_gdal_reads_a_copy_as_it_reads_its_own_file(run, gaps, options):
-    cells = noise((3, 20, 30), "float32")
-    cells[gaps] = np.nan
-    raster(cells, nodata=np.nan, **options).close()
-    run(COPY, "x.tif -o y.tif")
-    with rasterio.open("x.tif") as x, rasterio.open("y.tif") as y:
-        assert (y.crs, y.transform) == (x.crs, x.transform)
-        np.testing.assert_array_equal(y.read(), cells)
-
-
-def test_a_map_that_got_its_palette_after_its_cells_holds_labels(run):
-    with raster(np.uint8([[[1, 1], [9, 5]]])) as file:
-        file.write_colormap(1, {1: (0, 99, 0, 255)})
-    assert "by mode" in run(None, "x.tif -o p.zarr").out
-    run("mode_pool(2)", "x.tif -o y.tif")
-    with rasterio.open("y.tif") as y:
-        assert (y.read().item(), y.colormap(1)[1]) == (1, (0, 99, 0, 255))
-
-
-def test_control_points_and_a_satellites_model_follow_the_pixels(run):
-    points = [GroundControlPoint(r, c, 10 + c, 50 - r) for r, c in [(0, 0), (8, 0), (4, 12)]]
-    one, by_longitude, by_latitude = np.eye(20)[:3].tolist()
-    model = RPC(0, 1, 50, 1, one, by_latitude, 4, 4, 10, 1, one, by_longitude, 6, 6)
-    raster(noise((1, 8, 12)), transform=None, gcps=points, rpcs=model).close()
-    run("max_pool([2, 4])", "x.tif -o y.tif")
-    with rasterio.open("y.tif") as y:
-        assert [(p.row, p.col, p.x) for p in y.gcps[0]] == [(0, 0, 10), (4, 0, 10), (2, 3, 22)]
-        with RPCTransformer(model) as before, RPCTransformer(y.rpcs) as after:
-            assert after.xy(2, 1, offset="ul") == pytest.approx(before.xy(4, 4, offset="ul"))
-
-
-@pytest.mark.parametrize(
-    ("dtype", "nodata"),
-    [("f4", -9999), ("f4", np.nan), ("f4", np.finfo("f4").min), ("i2", 32767), ("u1", 0)],
-)
-def test_missing_cells_are_left_out_kept_and_mentioned(run, dtype, nodata):
-    x = np.full((2, 32, 32), 100, dtype)
-    x[:, 0] = x[:, 16:] = nodata
-    options = {"tiled": True, "blockxsize": 16, "blockysize": 16, "sparse_ok": True}
-    with raster(x, nodata=nodata, compress="deflate", **options) as file:
-        file.build_overviews([2])
-    assert "are left out" in run("avg_pool(2)", "x.tif -o y.tif").err
-    with rasterio.open("y.tif") as y:
-        assert y.read(masked=True).tolist() == [[[100] * 16] * 8 + [[None] * 16] * 8] * 2
-
-
-def test_an_operator_that_cannot_skip_is_refused_unless_raw(run):
-    raster(np.int16([[[-9999, 1], [1, 1]]]), nodata=-9999).close()
-    assert "--raw" in run.refused("torch.avg_pool2d(2)", "x.tif -o y.npy")
-    run("avg_pool(2)", "x.tif -o y.npy --raw")
-    assert np.load("y.npy").item() == -2499
-    assert "overrules -9999" in run("max_pool(2, nodata=1)", "x.tif -o y.tif").err
-    with rasterio.open("y.tif") as y:
-        assert (y.nodata, y.read().item()) == (1, -9999)
-
-
-def test_an_operator_that_cannot_skip_runs_where_it_need_not(run, monkeypatch):
-    monkeypatch.setattr(blocks, "BLOCK_BYTES", 2)
-    x = np.int8([[[9, 9], [3, 4]]])
-    raster(x, nodata=5).close()
-    for operator, option, wanted in [
-        ("torch.max_pool2d(2)", "", 9),
-        ("mode_pool(2)", "", 9),
-        ("avg_pool(2)", "--input-quant 1 --output-quant 0.25", 25),
-    ]:
-        run(operator, f"x.tif -o y.npy {option}")
-        assert np.load("y.npy").item() == wanted
-    raster(x, nodata=3).close()
-    run("torch.max_pool2d(2)", "x.tif -o y.npy")
-    assert np.load("y.npy").item() == 9
-    raster(x, nodata=9).close()  # it would displace cells of other blocks
-    assert "--raw" in run.refused("torch.max_pool2d(2)", "x.tif -o y.npy")
-
-
-def test_bands_keep_their_names_and_packing_and_lose_their_statistics(run):
-    with raster(noise((2, 8, 8), "int16")) as file:
-        file.descriptions, file.scales, file.offsets = ("red", "près"), (0.1, 2), (5, 0)
-        file.update_tags(1, STATISTICS_MEAN=3)
-    run("avg_pool(2)", "x.tif -o y.tif")
-    with rasterio.open("y.tif") as y:
-        assert (y.descriptions, y.scales, y.offsets) == (("red", "près"), (0.1, 2), (5, 0))
-        assert y.tags(1) == {}
-    assert "packed with scale 0.1 and offset 5" in run.refused("sum_pool(2)", "x.tif -o y.tif")
-    assert "georeferencing, packing by band" in run(COPY, "x.tif -o y.zarr").err
-
-
-def test_a_mask_of_missing_cells_is_not_passed_over(run):
-    with rasterio.Env(GDAL_TIFF_INTERNAL_MASK=True), raster(noise((1, 8, 8))) as file:
-        file.write_mask(np.eye(8, dtype=bool))
-    assert "(a mask)" in run.refused("avg_pool(2)", "x.tif -o y.tif")
 
 
 @pytest.mark.parametrize("storage", [{}, {"tile": (16, 16), "compression": "zlib"}])

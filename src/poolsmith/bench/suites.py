@@ -24,6 +24,7 @@ SUITES = {
     "scaling": "poolsmith.bench.scaling:run",
     "networks": "poolsmith.bench.networks:run",
     "volumes": "poolsmith.bench.volumes:run",
+    "geodata": "poolsmith.bench.geodata:run",
 }
 _CUDA_SUITES = {
     "layers": "poolsmith.bench.cuda:layers_suite",

@@ -1,10 +1,6 @@
 """Large volumes: beside Dask and scikit-image in memory, and from file to file."""
 
-import json
-import os
 import shutil
-import subprocess
-import sys
 import tempfile
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -16,16 +12,17 @@ from typing import Any
 import numpy as np
 
 import poolsmith as ps
+from poolsmith.bench import children
 from poolsmith.bench.settings import Settings, WrongValuesError
 from poolsmith.bench.tables import Column, Table
 from poolsmith.bench.timing import Timed, race
 from poolsmith.core.dtypes import Array
-from poolsmith.core.errors import PoolingError, import_extra
+from poolsmith.core.errors import import_extra
 from poolsmith.core.pool import Spec
-from poolsmith.files import npy, stores
 from poolsmith.files.arrays import ZarrStyle
-from poolsmith.files.level_writing import BLOSC
+from poolsmith.files.formats import npy, stores
 from poolsmith.files.meaning import Dimension, Meaning
+from poolsmith.files.pyramid.chunks import BLOSC
 
 MEMORY_SHAPE = (256, 256, 512)
 SIDES = (464, 1000)
@@ -49,31 +46,9 @@ _PYRAMIDS = {"pyramid": "uint16", "pyramid-float32": "float32"}
 PYRAMID_BYTES = 4 * 10**9
 _PYRAMID_LEVELS = 5
 
-# Each job runs in a fresh process. On Linux getrusage would report its parent's peak too.
-_CHILD = """
-import json, os, re, sys, time
-threads = int(os.environ["POOLSMITH_NUM_THREADS"])
-if hasattr(os, "sched_setaffinity"):  # codecs have threads of their own
-    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[-threads:])
-{imports}
-start = time.perf_counter()
-{job}
-seconds = time.perf_counter() - start
-if sys.platform == "linux":
-    peak = 1024 * int(re.search(r"VmHWM:\\s*(\\d+)", open("/proc/self/status").read())[1])
-elif sys.platform == "win32":
-    import psutil  # it comes with Dask
-    peak = psutil.Process().memory_info().peak_wset
-else:
-    import resource
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-print(json.dumps(dict(seconds=seconds, peak=peak)))
-"""
-_COMMAND = "app(sys.argv[1:], standalone_mode=False)"
-_IMPORTS = "import zarr, poolsmith.files.streaming; from poolsmith.cli.main import app"
-_RUN = _CHILD.format(imports=_IMPORTS, job=_COMMAND)
-_PYRAMID = _CHILD.format(imports=f"{_IMPORTS}; import ngff_zarr", job=_COMMAND)
-_NGFF_PYRAMID = _CHILD.format(
+_RUN = children.command("zarr")
+_PYRAMID = children.command("zarr, ngff_zarr")
+_NGFF_PYRAMID = children.SCRIPT.format(
     imports="import dask, numpy, zarr, ngff_zarr as ngff",
     job=f"""
 dask.config.set(num_workers=threads)
@@ -213,24 +188,11 @@ def _streamed(names: list[str], settings: Settings) -> Table:
 
 def _measured(operator: str, volume: _Volume, source: Path, threads: int) -> dict[str, float]:
     output = source.with_stem("pooled")
-    figures = _in_child(
+    figures = children.measured(
         _RUN, ["run", operator, source, "-o", output], threads, f"{operator} on {volume}"
     )
     _check_beam(operator, volume, output)
     return figures
-
-
-def _in_child(script: str, words: list[Any], threads: int, job: str) -> dict[str, float]:
-    child = subprocess.run(
-        [sys.executable, "-c", script, *map(str, words)],
-        env={**os.environ, "POOLSMITH_NUM_THREADS": str(threads)},
-        capture_output=True,
-        text=True,
-    )
-    if child.returncode:
-        reason = child.stderr.strip().rpartition("\n")[2] or f"status {child.returncode}"
-        raise PoolingError(f"{job} failed: {reason}")
-    return dict(json.loads(child.stdout.splitlines()[-1]))
 
 
 def _check_beam(operator: str, volume: _Volume, output: Path) -> None:
@@ -272,12 +234,11 @@ def _pyramid_race(dtype: str, threads: int) -> dict[str, float]:
     with tempfile.TemporaryDirectory(prefix="poolsmith-", ignore_cleanup_errors=True) as folder:
         source, output = Path(folder, "volume.npy"), Path(folder, "pyramid.zarr")
         volume.write(source)
-        with source.open("rb") as file:  # or the first to run would share the disk with this write
-            os.fsync(file.fileno())
+        children.settle(source)
         words = ["pyramid", source, "-o", output, "--levels", _PYRAMID_LEVELS]
-        ours = _in_child(_PYRAMID, words, threads, f"the pyramid of {volume}")
+        ours = children.measured(_PYRAMID, words, threads, f"the pyramid of {volume}")
         _check_beam("avg_pool(2, layout='DHW')", volume, output / "1")
         shutil.rmtree(output)
-        theirs = _in_child(_NGFF_PYRAMID, [source, output], threads, "ngff-zarr's pyramid")
+        theirs = children.measured(_NGFF_PYRAMID, [source, output], threads, "ngff-zarr's pyramid")
     ratio = {"over_ngff": theirs["seconds"] / ours["seconds"]}
     return ours | {f"ngff_{key}": figure for key, figure in theirs.items()} | ratio

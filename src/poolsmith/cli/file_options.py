@@ -11,7 +11,7 @@ Layout = Annotated[
 Series = Annotated[int | None, typer.Option(help="Which image of a TIFF with several, from 0.")]
 Raw = Annotated[
     bool,
-    typer.Option("--raw", help="Pool the stored numbers: no missing value, packing or palette."),
+    typer.Option("--raw", help="Pool the stored numbers: no mask, nodata, alpha or palette."),
 ]
 ZarrFormat = Annotated[int | None, typer.Option(help="2 or 3. By default the input's, or else 3.")]
 Scheduler = Annotated[

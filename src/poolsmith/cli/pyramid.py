@@ -1,4 +1,4 @@
-"""`poolsmith pyramid`: a file as a multiscale OME-Zarr image."""
+"""`poolsmith pyramid`: a file as a multiscale OME-Zarr or a cloud-optimised GeoTIFF."""
 
 from pathlib import Path
 from typing import Annotated
@@ -19,15 +19,18 @@ def _read_number(text: str) -> float:
 
 def command(
     source: Annotated[
-        Path, typer.Argument(metavar="INPUT", help="A TIFF, OME-TIFF, .npy, Zarr or OME-Zarr.")
+        Path, typer.Argument(metavar="INPUT", help="An image, raster, array, variable or plate.")
     ],
-    output: Annotated[Path, typer.Option("--output", "-o", help="The .zarr to write.")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="The .zarr or .tif to write.")],
     levels: Annotated[
         int | None, typer.Option(help="How many, with level 0. By default until one is small.")
     ] = None,
     method: Annotated[
         str | None,
-        typer.Option(help="mean, max or mode. By default mode for labels, and else mean."),
+        typer.Option(help="mean, median, max or mode. By default mode for classes, else mean."),
+    ] = None,
+    factors: Annotated[
+        str | None, typer.Option(help="From each level to the next, such as z=1,y=2,x=2.")
     ] = None,
     layout: file_options.Layout = None,
     series: file_options.Series = None,
@@ -38,13 +41,16 @@ def command(
     zarr_format: file_options.ZarrFormat = None,
     scheduler: file_options.Scheduler = None,
 ) -> None:
-    """Write a multiscale OME-Zarr image, each level half the size of the last."""
+    """Write a multiscale OME-Zarr, or a cloud-optimised GeoTIFF with its overviews."""
     from rich.console import Console
 
-    from poolsmith import files
+    from poolsmith.files.pyramid.job import pyramid
+    from poolsmith.files.pyramid.levels import read_factors
+    from poolsmith.files.pyramid.recipes import PyramidJob
 
     missing = None if nodata is None else _read_number(nodata)
-    job = files.PyramidJob(
-        source, output, levels, method, layout, series, missing, raw, zarr_format, scheduler
+    steps = {} if factors is None else read_factors(factors)
+    job = PyramidJob(
+        source, output, levels, method, layout, series, missing, raw, zarr_format, scheduler, steps
     )
-    typer.echo("\n".join(files.pyramid(job, Console(stderr=True))))
+    typer.echo("\n".join(pyramid(job, Console(stderr=True))))

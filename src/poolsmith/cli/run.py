@@ -22,10 +22,11 @@ def command(
     operator: options.OperatorText,
     inputs: Annotated[
         list[Path],
-        typer.Argument(metavar="INPUT...", help="A .npy, PNG, JPEG, TIFF or Zarr for each input."),
+        typer.Argument(metavar="INPUT...", help="A .npy, image, raster, NetCDF or Zarr each."),
     ],
     output: Annotated[
-        Path, typer.Option("--output", "-o", help="A .npy, .png, .jpg, .tif or .zarr to write.")
+        Path,
+        typer.Option("--output", "-o", help="A .npy, .png, .jpg, .tif, .nc or .zarr to write."),
     ],
     indices: Annotated[Path | None, typer.Option(help="Also write a max pool's indices.")] = None,
     layout: file_options.Layout = None,
@@ -39,12 +40,12 @@ def command(
     ] = None,
     scheduler: file_options.Scheduler = None,
 ) -> None:
-    """Pool arrays and images. Zarr stores and large files are streamed."""
+    """Pool arrays, images, maps and datasets. Zarr stores and large files are streamed."""
     from rich.console import Console
 
-    from poolsmith import files
+    from poolsmith.files.run.job import FileJob, run
 
-    job = files.FileJob(
+    job = FileJob(
         parse(operator),
         inputs,
         output,
@@ -58,4 +59,4 @@ def command(
         series,
         raw,
     )
-    typer.echo("\n".join(files.run(job, Console(stderr=True))))
+    typer.echo("\n".join(run(job, Console(stderr=True))))

@@ -1,6 +1,1 @@
-"""Arrays on disk: .npy files, images and Zarr stores, pooled from one to another."""
-
-from poolsmith.files.job import FileJob, run
-from poolsmith.files.pyramids import PyramidJob, pyramid
-
-__all__ = ["FileJob", "PyramidJob", "pyramid", "run"]
+"""Arrays on disk, pooled from one file to another: `run` and `pyramid`, over `formats`."""

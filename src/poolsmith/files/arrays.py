@@ -5,7 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from rich.console import Console
@@ -28,6 +28,9 @@ class ZarrStyle(NamedTuple):
 
     version: int
     key_encoding: dict[str, str] | None = None
+    codec: dict[str, Any] | None = None
+    """Its compression, as numcodecs configures it. Empty for none, and None for the default."""
+    shards: Shape | None = None
 
 
 @dataclass(frozen=True)
@@ -99,7 +102,11 @@ def _read_transposed(
 def tell(console: Console, source: Stored, output: Path, kept: Collection[str]) -> None:
     """The notes on a run that succeeded: the input's own, and which of its facts were not kept."""
     lost = ", ".join(fact for fact in source.meaning.facts() if fact not in kept)
-    for note in (*source.notes, *([f"{output} does not keep the input's {lost}"] if lost else [])):
+    say(console, *source.notes, *([f"{output} does not keep the input's {lost}"] if lost else []))
+
+
+def say(console: Console, *notes: str) -> None:
+    for note in notes:
         console.out(
             "poolsmith:", "".join(c if c.isprintable() else "?" for c in note), highlight=False
         )

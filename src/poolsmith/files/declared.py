@@ -1,20 +1,21 @@
-"""A file's missing value and packing, and what they ask of the operator."""
+"""A file's missing cells and packing, and what they ask of the operator."""
 
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from poolsmith.api.operator import Operator, definition_of
-from poolsmith.core.dtypes import held_by
+from poolsmith.api import conventions, effects
+from poolsmith.api.effects import Effect
+from poolsmith.core.boxes import Box
+from poolsmith.core.dtypes import Array, DType, finite_range, held_by
 from poolsmith.core.errors import PoolingError
-from poolsmith.core.operations import Operation
-from poolsmith.core.pool import Pool
 from poolsmith.files import blocks
-from poolsmith.files.arrays import Stored, cannot
+from poolsmith.files.arrays import BoxReader, Stored, cannot
 from poolsmith.files.meaning import Meaning
 
 _RAW = "give --raw to pool the stored numbers as they are"
@@ -33,13 +34,23 @@ def with_possible_missing(stored: Stored, path: Path) -> Stored:
     return replace(stored, meaning=replace(stored.meaning, missing=missing), notes=tuple(notes))
 
 
-def can_skip(operator: Operator) -> bool:
-    return hasattr(definition_of(operator), "nodata")
+def mask_as_missing(stored: Stored, dtype: DType) -> Stored:
+    """For a format without masks: the file in a type that has a value to spare, if it needs one."""
+    if stored.meaning.missing:
+        dtype, blank = stored.dtype, stored.meaning.missing[0]
+    else:
+        blank = effects.unused_value(dtype, max(map(abs, finite_range(stored.dtype))))
+    meaning = replace(stored.meaning, masked=False, missing=stored.meaning.missing or (blank,))
+    read = partial(_read_filled, stored.read, dtype, blank)
+    return replace(stored, dtype=dtype, read=read, meaning=meaning)
 
 
-def skipping_missing(operator: Operator, stored: Stored, path: Path) -> tuple[Operator, Stored]:
+def _read_filled(read: BoxReader, dtype: DType, blank: float, box: Box) -> Array:
+    return np.ma.filled(read(box).astype(dtype), blank)
+
+
+def skipping_missing(definition: Any, stored: Stored, path: Path) -> tuple[Any, Stored]:
     """The operator that leaves the file's missing cells out, and the file with a note of that."""
-    definition: Any = definition_of(operator)
     values = [value for value in stored.meaning.missing if not math.isnan(value)]
     nan = [value for value in stored.meaning.missing if math.isnan(value)]
     notes = []
@@ -49,36 +60,33 @@ def skipping_missing(operator: Operator, stored: Stored, path: Path) -> tuple[Op
             f"nodata={given} overrules {v}, which {path} declares" for v in values if v != given
         ]
         values, nan = ([], [given]) if math.isnan(given) else ([given], nan)
-    if any(_would_spoil(stored, value) for value in values[1:]):  # an operator leaves out one
-        listed = _listed(values, "and")
-        raise cannot("pool", path, f"it declares {listed} missing: choose with nodata, or {_RAW}")
     if values or nan:
         nodata, skipna = next(iter(values), None), definition.skipna or bool(nan)
-        operator = Operator(replace(definition, nodata=nodata, skipna=skipna))
+        definition = replace(definition, nodata=nodata, skipna=skipna)
     meaning = replace(stored.meaning, missing=(*values, *nan))
     result = replace(stored, meaning=meaning, notes=(*stored.notes, *notes))
-    return operator, with_note(result, path, "are left out") if stored.meaning.missing else result
+    return definition, _noted(result, path, "are left out") if stored.meaning.missing else result
 
 
-def refusing_missing(
-    operator: Operator, operation: Operation, stored: Stored, path: Path
-) -> Stored:
+def refusing_missing(name: str, definition: Any, pool: Any, stored: Stored, path: Path) -> Stored:
     """For an operator that cannot leave cells out. The file is read to see whether it must."""
-    values = [value for value in stored.meaning.missing if not math.isnan(value)]
-    reduction = operation.reduction if isinstance(operation, Pool) else None
+    strict = effects.refuses_gaps(definition)
+    values = [value for value in stored.meaning.missing if strict or not math.isnan(value)]
+    reduction = getattr(pool, "reduction", None)
     choose = reduction.merges[0].ufunc if reduction and reduction.selects else None
-    for value in values:
-        if _would_spoil(stored, value, choose):
-            reason = f"it declares {value} missing, and {operator} cannot leave cells out"
-            remedy = f"use a plain maximum, minimum, mean or sum, or {_RAW}"
-            raise cannot("pool", path, f"{reason}: {remedy}")
+    is_masked = stored.meaning.masked or (
+        stored.meaning.is_raster and stored.meaning.alpha_axis is not None and not choose
+    )
+    if (values or is_masked) and _would_spoil(stored, values, choose):
+        what = f"declares {_listed(values, 'and')} missing" if values else "has a mask"
+        remedy = f"use one of poolsmith's own averages, extremes, ranks or sums, or {_RAW}"
+        raise cannot("pool", path, f"it {what}, and {name} cannot leave cells out: {remedy}")
     nan = len(values) < len(stored.meaning.missing)
-    fate = f"are not left out by {operator}" if nan else "none of them displaces a value"
-    return with_note(stored, path, fate)
+    fate = f"are not left out by {name}" if nan else "none of them displaces a value"
+    return _noted(stored, path, fate)
 
 
-def with_note(stored: Stored, path: Path, fate: str) -> Stored:
-    """The file, with a note of what becomes of its missing cells, if it declares any."""
+def _noted(stored: Stored, path: Path, fate: str) -> Stored:
     if not stored.meaning.missing:
         return stored
     listed = _listed(stored.meaning.missing, "or")
@@ -90,55 +98,47 @@ def _listed(values: Sequence[float], word: str) -> str:
     return f" {word} ".join(f"{value}".removesuffix(".0") for value in values)
 
 
-def _would_spoil(stored: Stored, value: float, choose: np.ufunc | None = None) -> bool:
-    """Whether a cell has this value and, for a maximum or a minimum, another would lose to it."""
-    if 0 in stored.shape:
-        return False
-    least = tuple(map(min, stored.chunks or (1,) * len(stored.shape), stored.shape))
-    most = blocks.BLOCK_BYTES // stored.dtype.itemsize
-    block = blocks.grown(least, stored.shape, stored.axes_by_speed, most)
-    blocks.require_few_enough(stored.shape, block)
+def _would_spoil(stored: Stored, values: Sequence[float], choose: np.ufunc | None) -> bool:
+    """Whether a cell is missing and, for a maximum or a minimum, another would lose to it."""
+    alpha = stored.meaning.alpha_axis if stored.meaning.is_raster and not choose else None
     held, wins = False, choose is None
-    for box in blocks.boxes(stored.shape, block):
-        cells = stored.read(box)
-        missing = cells == value
-        held = held or missing.any()
+    for box in blocks.covering(stored):
+        block = stored.read(box)
+        cells = np.ma.getdata(block)
+        missing = conventions.Declared(tuple(values)).among(cells)
+        if (np.ma.getmaskarray(block) & ~missing).any():
+            return True
+        if alpha is not None and box[alpha].stop == stored.shape[alpha]:
+            held = held or not cells.take(-1, alpha).all()
+        held = held or bool(missing.any())
         if choose and not wins:
-            wins = ((choose(cells, value) == value) & ~missing).any()
+            wins = any(((choose(cells, value) == value) & ~missing).any() for value in values)
         if held and wins:
             return True
     return False
 
 
-def keeps_packing(pool: Pool, meaning: Meaning) -> bool:
-    """Whether pooling the stored numbers and unpacking them is pooling the unpacked values."""
-    reduction = pool.reduction
-    counts_padding = any(
-        low < 0 or high > windows.size
-        for windows in pool.windows
-        for low, high in [windows.placeless().counted]
+def after(effect: Effect, name: str, meaning: Meaning, path: Path, raw: bool) -> Meaning:
+    """What the results' numbers mean. A pool that the packing would misread is refused."""
+    packing = meaning.packing
+    if effect.is_spread:  # which no offset changes
+        power = 2 if effect is Effect.VARIANCE else 1
+        packing = tuple((abs(scale) ** power, 0.0) for scale, _ in packing)
+    elif untrue := [pair for pair in packing if not effect.keeps_packing(*pair)]:
+        if not raw:
+            padding = " (try count_include_pad=False)" if "avg" in name.lower() else ""
+            raise cannot(
+                "pool",
+                path,
+                f"its values are packed with scale {untrue[0][0]} and offset {untrue[0][1]}, which "
+                f"would not hold for this {name}{padding}: unpack them first, or {_RAW}",
+            )
+        return meaning.without_values(keep_missing=True)
+    bands = tuple(
+        band._replace(unit=band.unit and effect.units(band.unit)) for band in meaning.bands
     )
-    true_mean = reduction.linear and reduction.divides and not (pool.divisor or counts_padding)
-    picks_a_cell = reduction.selects or not reduction.merges
-    return all(
-        (offset == 0 or picks_a_cell or true_mean)
-        and (scale > 0 or reduction.linear or not reduction.merges)
-        for scale, offset in meaning.packing
-    )
-
-
-def with_true_packing(pool: Pool, meaning: Meaning, path: Path, raw: bool) -> Meaning:
-    """Refuses a pool that the packing would misread, or with `raw` leaves the packing out."""
-    if not meaning.packing or 0 in pool.output_shape or keeps_packing(pool, meaning):
-        return meaning
-    if not raw:
-        scale, offset = min(meaning.packing, key=lambda pair: (pair[0] > 0, pair[1] == 0))
-        padding = " (try count_include_pad=False)" if pool.reduction.divides else ""
-        raise cannot(
-            "pool",
-            path,
-            f"its values are packed with scale {scale} and offset {offset}, which would not hold "
-            f"for this {pool.reduction.name}{padding}: unpack them first, or {_RAW}",
-        )
-    tiff = meaning.tiff and replace(meaning.tiff, imagej={}, gdal=None)
-    return replace(meaning, packing=(), attributes={}, tiff=tiff)
+    tiff = meaning.tiff
+    if tiff and effect.is_spread:
+        tiff = replace(tiff, imagej={})
+    attributes = conventions.after(effect, meaning.attributes)
+    return replace(meaning, packing=packing, attributes=attributes, bands=bands, tiff=tiff)

@@ -4,10 +4,11 @@ from dataclasses import replace
 from string import ascii_uppercase
 from typing import NamedTuple
 
+from poolsmith.api.dimensions import UNKNOWN
 from poolsmith.core.errors import PoolingError
 from poolsmith.dialects.axes import check_layout, pooled_axes
 from poolsmith.files.arrays import Stored
-from poolsmith.files.meaning import UNKNOWN, Meaning, names_for
+from poolsmith.files.meaning import Meaning, names_for
 
 CODES = str.maketrans("DHWNB", "ZYXQQ")
 _POOLED = {"Z": "D", "Y": "H", "X": "W"}
@@ -91,7 +92,7 @@ def relabelled(meaning: Meaning, codes: str, layout: str | None) -> Meaning:
     """The file's meaning under a reading. A layout such as TCZYX gives names to an array."""
     spelt = layout is not None and not is_tensors(layout)
     names = meaning.names or (None,) * len(codes)
-    if meaning.tiff or (spelt and not meaning.names):
+    if (meaning.tiff and not meaning.is_raster) or (spelt and not meaning.names):
         names = tuple(names_for(codes))
     dimensions = zip(meaning.dimensions, codes, names, strict=True)
     return replace(meaning, dimensions=tuple(replace(d, code=c, name=n) for d, c, n in dimensions))

@@ -1,54 +1,43 @@
-"""Files pooled block by block, on local threads or on a Dask cluster. Needs the dask extra."""
+"""A pool of a file, as a Dask graph whose blocks go into other files. Needs the dask extra."""
 
 import secrets
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import dask.array as da
+import numpy as np
 from dask.array.core import normalize_chunks
-from rich.console import Console
 
 from poolsmith.chunked import graph
-from poolsmith.core.boxes import Box
 from poolsmith.core.dtypes import Array
-from poolsmith.core.pool import Pool
-from poolsmith.files import blocks, workers
+from poolsmith.files import blocks
 from poolsmith.files.arrays import BoxWriter, Stored
-from poolsmith.files.layouts import Fit, rearranged, reordered
+from poolsmith.files.coding import Coding
 
 
-def pooled(pool: Pool, stored: Stored, fit: Fit) -> list[Any]:
-    """The pool's outputs as Dask arrays, in the operator's layout."""
-    rank = len(stored.shape)
-    chunk = stored.chunks or (1,) * rank
-    speeds = tuple(rank - stored.axes_by_speed.index(axis) for axis in range(rank))
-    read = stored.read
-    if fit.stored != fit.taken:
-        chunk = reordered(chunk, fit.stored, fit.taken, 1)
-        speeds = reordered(speeds, fit.stored, fit.taken, -1)
-        read = partial(_read_arranged, read, fit.stored, fit.taken)
-    fastest_first = sorted(range(len(speeds)), key=lambda axis: -speeds[axis])
-    block = blocks.input_block(pool, chunk, fastest_first)
+def pooled(pool: Any, stored: Stored) -> list[Any]:
+    """The pool's outputs as Dask arrays."""
+    block = blocks.input_block(pool, stored.chunks or (1,) * len(pool.shape), stored.axes_by_speed)
     blocks.require_few_enough(pool.shape, block)
     chunks = normalize_chunks(block, pool.shape)
     # A fresh name, since the file may have changed since a cluster last saw it.
-    source = graph.Chunked(chunks, secrets.token_hex(16), read, stored.chunks is None)
+    source = graph.Chunked(chunks, secrets.token_hex(16), stored.read, stored.chunks is None)
     return list(graph.pooled(pool, source))
 
 
-def store(
-    results: Sequence[Any], writers: Sequence[BoxWriter], scheduler: str | None, console: Console
-) -> None:
-    """Compute the results into their files. When this returns or raises, no thread is writing."""
+def decoded(values: Any, coding: Coding) -> Any:
+    if type(coding) is Coding:
+        return values
+    if coding.samples is not None:
+        values = values.rechunk({coding.samples: -1}, method="tasks")
+    return values.map_blocks(coding.decoded, meta=np.empty((0,) * values.ndim, coding.result))
+
+
+def stored_in(results: Sequence[Any], writers: Sequence[BoxWriter]) -> Any:
+    """What writes the results into their files, once it is computed."""
     targets: list[Any] = [_Target(writer) for writer in writers]
-    with workers.started(scheduler, console) as team:
-        team.compute(da.store(results, targets, lock=False, compute=False))
-
-
-def _read_arranged(read: Callable[[Box], Array], stored: str, taken: str, box: Box) -> Any:
-    return rearranged(read(reordered(box, taken, stored, range(1))), stored, taken)
+    return da.store(results, targets, lock=False, compute=False)
 
 
 @dataclass(frozen=True)

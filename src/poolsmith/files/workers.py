@@ -1,4 +1,4 @@
-"""Local threads or a Dask cluster, with a progress bar. Needs the dask extra."""
+"""Local threads or a Dask cluster, with a progress bar."""
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from dask.callbacks import Callback
 from rich.console import Console
 from rich.progress import Progress, TimeElapsedColumn
 
@@ -24,19 +23,21 @@ class Workers:
 
     client: Any
     """None for local threads."""
-    advance: Callable[..., None]
+    expect: Callable[[int], None]
+    """Adds so many tasks to the bar."""
+    advance: Callable[[], None]
 
     def compute(self, lazy: Any) -> None:
         """Run a Dask collection for its effects."""
         if self.client:
             with self._on_cluster() as distributed:
                 futures = distributed.futures_of(self.client.persist(lazy))
-                self.advance(total=len(futures))
+                self.expect(len(futures))
                 self._wait(distributed, futures)
             return
-        counter = Callback(
-            start_state=lambda _, s: self.advance(total=len(s["ready"]) + len(s["waiting"])),
-            posttask=lambda *_: self.advance(advance=1),
+        counter = import_extra("dask.callbacks", "dask").Callback(
+            start_state=lambda _, s: self.expect(len(s["ready"]) + len(s["waiting"])),
+            posttask=lambda *_: self.advance(),
         )
         # Dask's own pool would go on writing after an error or Ctrl-C; this one is waited for.
         with ThreadPoolExecutor(kernels.get_num_threads()) as threads, counter:
@@ -44,6 +45,7 @@ class Workers:
 
     def each(self, task: Callable[[Any], None], items: Sequence[Any], most_threads: int) -> None:
         """Run independent tasks. Each advances the bar by one."""
+        self.expect(len(items))
         if self.client:
             with self._on_cluster() as distributed:
                 self._wait(distributed, self.client.map(task, items, pure=False))
@@ -51,7 +53,7 @@ class Workers:
         threads = ThreadPoolExecutor(min(kernels.get_num_threads(), most_threads))
         try:
             for _ in threads.map(task, items):
-                self.advance(advance=1)
+                self.advance()
         finally:
             threads.shutdown(cancel_futures=True)
 
@@ -59,7 +61,7 @@ class Workers:
         for future in distributed.as_completed(futures, loop=self.client.loop):
             if future.status != "finished":
                 future.result()
-            self.advance(advance=1)
+            self.advance()
 
     @contextmanager
     def _on_cluster(self) -> Iterator[Any]:
@@ -77,24 +79,34 @@ class Workers:
             ) from error
 
 
+def compute_here(lazy: Any) -> None:
+    """On local threads, and without a bar."""
+    Workers(None, lambda _: None, lambda: None).compute(lazy)
+
+
 @contextmanager
 def started(scheduler: str | None, console: Console) -> Iterator[Workers]:
     with (
-        _progress(console) as advance,
+        _progress(console) as (expect, advance),
         nullcontext() if scheduler is None else _client(scheduler) as client,
     ):
         if client and not client.nthreads():
             console.print("The cluster has no workers yet: waiting for one.")
-        yield Workers(client, advance)
+        yield Workers(client, expect, advance)
 
 
 @contextmanager
-def _progress(console: Console) -> Iterator[Callable[..., None]]:
+def _progress(console: Console) -> Iterator[tuple[Callable[[int], None], Callable[[], None]]]:
     """A live bar on a terminal. In a log it is one line, and only after success."""
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
     bar = Progress(*columns, console=console, transient=True)
+    task = bar.add_task("Pooling", total=None)
+
+    def expect(count: int) -> None:
+        bar.update(task, total=(bar.tasks[0].total or 0) + count)
+
     with bar if console.is_interactive else nullcontext():
-        yield partial(bar.update, bar.add_task("Pooling", total=None))
+        yield expect, partial(bar.advance, task)
     console.print(bar.get_renderable())
 
 

@@ -1,4 +1,4 @@
-"""What ImageJ, OME and GDAL note in a TIFF, as a `Meaning` and back."""
+"""What ImageJ and OME note in a TIFF, and GDAL's tags on a stack, as a `Meaning` and back."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 from poolsmith.core.dtypes import Shape
 from poolsmith.files import units
-from poolsmith.files.meaning import Dimension, Meaning, TiffStyle
+from poolsmith.files.meaning import Dimension, Meaning, TiffStyle, as_text
 
 GDAL_METADATA, GDAL_NODATA = 42112, 42113
 _RESOLUTION_UNITS = {2: "inch", 3: "centimeter", 4: "millimeter", 5: "micrometer"}
@@ -17,7 +17,6 @@ _IMAGEJ_STEPS = {"Z": "spacing", "T": "finterval"}
 _IMAGEJ_KEPT = {"mode", "min", "max", "loop", "fps", "vunit", "Info", "LUTs", "Ranges", "cf"}
 _IMAGEJ_KEPT |= {f"c{term}" for term in range(5)}  # of cf, the function that calibrates values
 _OME_STEPS = {**{code: f"PhysicalSize{code}" for code in "ZYX"}, "T": "TimeIncrement"}
-_GDAL_ROLES = {"scale": "scale_factor", "offset": "add_offset", "unittype": "units"}
 
 
 def _positive(value: Any) -> float | None:
@@ -55,7 +54,7 @@ def resolution_options(meaning: Meaning, flavour: str) -> tuple[dict[str, Any], 
     notes: dict[str, Any] = {}
     tagged: str | None = None
     if rows.step and columns.step:
-        steps, unit = [columns.step, rows.step], units.find(columns.unit)
+        steps, unit = [abs(columns.step), abs(rows.step)], units.find(columns.unit)
         if flavour == "ome" and unit and rows.unit == columns.unit:  # for readers without OME
             steps, tagged = [step * unit.size * 100 for step in steps], "centimeter"
         elif flavour == "plain" and columns.unit in _RESOLUTION_UNITS.values():
@@ -73,9 +72,14 @@ def resolution_options(meaning: Meaning, flavour: str) -> tuple[dict[str, Any], 
             notes[f"{code.lower()}origin"] = 0.5 - dimension.origin / dimension.step
         if dimension.unit and not (tagged and code in "YX") and dimension.unit != notes.get("unit"):
             notes[key] = dimension.unit
-    for key in notes.keys() & _IMAGEJ_UNITS.values():  # ImageJ's own way with other letters
-        notes[key] = "".join(c if " " <= c <= "~" else f"\\u{ord(c):04X}" for c in notes[key])
+    for key in notes.keys() & _IMAGEJ_UNITS.values():
+        notes[key] = escaped(notes[key])
     return options, notes
+
+
+def escaped(text: str) -> str:
+    """ImageJ's own way with letters beyond ASCII."""
+    return "".join(c if " " <= c <= "~" else f"\\u{ord(c):04X}" for c in text)
 
 
 def with_imagej(meaning: Meaning, notes: Mapping[str, Any]) -> Meaning:
@@ -117,7 +121,7 @@ def ome_notes(meaning: Meaning, codes: str, shape: Shape) -> dict[str, Any]:
     lengths = dict(zip(codes, shape, strict=True))
     notes: dict[str, Any] = {}
     if len(meaning.channels) == lengths.get("C", 1):
-        notes["Channel"] = [dict(channel) for channel in meaning.channels]
+        notes["Channel"] = as_text(list(meaning.channels))
     paged = codes[: codes.index("Y")].replace("S", "")
     planes: list[dict[str, Any]] = [{} for _ in range(math.prod(lengths[c] for c in paged))]
     for code, key in _OME_STEPS.items():
@@ -125,7 +129,7 @@ def ome_notes(meaning: Meaning, codes: str, shape: Shape) -> dict[str, Any]:
         if not dimension.step:
             continue
         unit = units.find(dimension.unit)
-        notes[key] = dimension.step
+        notes[key] = abs(dimension.step)
         if unit or code != "T":  # a size without a unit would be read as micrometres
             notes[f"{key}Unit"] = unit.symbol if unit else "reference frame"
         if unit and dimension.origin is not None and code != "T":
@@ -138,31 +142,22 @@ def ome_notes(meaning: Meaning, codes: str, shape: Shape) -> dict[str, Any]:
 
 
 def with_gdal(meaning: Meaning, tags: Any) -> Meaning:
+    """GDAL itself reads only one page, so `gdal_tags` are read back here."""
     if text := tags.valueof(GDAL_NODATA):
         meaning = replace(meaning, missing=(_number(text),))
-    if not (xml := tags.valueof(GDAL_METADATA)):
-        return meaning
     try:
-        root = ElementTree.fromstring(xml)
+        root = ElementTree.fromstring(tags.valueof(GDAL_METADATA) or "<none/>")
     except ElementTree.ParseError as error:
         raise ValueError(f"its GDAL_METADATA is damaged ({error})") from error
-    root[:] = [item for item in root if not item.get("name", "").startswith("STATISTICS_")]
-    samples = meaning.colour.samples if meaning.colour else 1
-    bands: list[dict[str, Any]] = [{} for _ in range(samples)]
-    for item in root:
-        if (key := _GDAL_ROLES.get(item.get("role", ""))) and item.text:
-            for band in bands[int(item.get("sample", 0)) :][:1]:
-                band[key] = item.text if key == "units" else float(item.text)
-    shared = {k: v for k, v in bands[0].items() if all(band.get(k) == v for band in bands)}
-    packing = {(band.get("scale_factor", 1), band.get("add_offset", 0)) for band in bands}
-    if len(packing) > 1:
-        shared = {k: v for k, v in shared.items() if k == "units"}
-    return replace(
-        meaning,
-        attributes=shared,
-        packing=meaning.packing if packing == {(1, 0)} else tuple(packing),
-        tiff=replace(meaning.tiff or TiffStyle(), gdal=ElementTree.tostring(root, "unicode")),
+    said = {(item.get("role"), int(item.get("sample", 0))): item.text for item in root}
+    packing = tuple(
+        (float(said.get(("scale", n)) or 1), float(said.get(("offset", n)) or 0))
+        for n in range(meaning.colour.samples if meaning.colour else 1)
     )
+    if set(packing) != {(1, 0)}:
+        meaning = replace(meaning, packing=packing if len(set(packing)) > 1 else packing[:1])
+    units = said.get(("unittype", 0))
+    return replace(meaning, attributes={"units": units}) if units else meaning
 
 
 def gdal_tags(meaning: Meaning, samples: int) -> Iterator[Any]:
@@ -170,12 +165,15 @@ def gdal_tags(meaning: Meaning, samples: int) -> Iterator[Any]:
     if meaning.missing:
         yield GDAL_NODATA, "s", 0, repr(meaning.missing[0]).removesuffix(".0"), False
     root = ElementTree.Element("GDALMetadata")
-    for role, key in _GDAL_ROLES.items():
-        for sample in range(samples if key in meaning.attributes else 0):
-            item = {"name": role.upper(), "sample": str(sample), "role": role}
-            ElementTree.SubElement(root, "Item", item).text = str(meaning.attributes[key])
-    if meaning.tiff and meaning.tiff.gdal:
-        root = ElementTree.fromstring(meaning.tiff.gdal)
+    is_imagejs = meaning.tiff is not None and "cf" in meaning.tiff.imagej
+    for sample in range(samples):
+        said = {"unittype": meaning.attributes.get("units")}
+        if meaning.packing and not is_imagejs:
+            said["scale"], said["offset"] = meaning.packing[sample % len(meaning.packing)]
+        for role, value in said.items():
+            if value is not None:
+                item = {"name": role.upper(), "sample": str(sample), "role": role}
+                ElementTree.SubElement(root, "Item", item).text = as_text(str(value))
     if len(root):
         yield GDAL_METADATA, "s", 0, ElementTree.tostring(root, "unicode").encode(), True
 

@@ -11,19 +11,22 @@ from typing import Any
 import numpy as np
 import tifffile
 
-from poolsmith.core.atomic import replacing
-from poolsmith.core.boxes import Box
+from poolsmith.api.dimensions import UNKNOWN
+from poolsmith.core.boxes import Box, whole_box
 from poolsmith.core.dtypes import Array, DType, Shape, is_bfloat16
 from poolsmith.core.pool import Spec
-from poolsmith.files import image_writing, tiff_notes
+from poolsmith.files import blocks
 from poolsmith.files.arrays import BoxWriter, cannot
-from poolsmith.files.meaning import UNKNOWN, Colour, Meaning, TiffStyle
-from poolsmith.files.raw import RawCells, require_space
+from poolsmith.files.formats import picture_writing, raster_writing, sidecars
+from poolsmith.files.formats.raw import RawCells, Scratch, require_space, scratch_folder
+from poolsmith.files.formats.tiff import notes as tiff_notes
+from poolsmith.files.meaning import Colour, Meaning, TiffStyle
 
 SUFFIXES = (".tif", ".tiff")
 _STRIP_BYTES = 2**18
 _PAGE_OVERHEAD_BYTES = 2**10
 _MOST_CLASSIC_BYTES = 2**32 - 2**25
+_LOSSLESS = ("lzw", "zstd", "lzma", "packbits")
 _PICTURE_TYPES = ("uint8", "uint16")
 _IMAGEJ_TYPES = (*_PICTURE_TYPES, "int16", "float32")
 _OME_TYPES = (*_IMAGEJ_TYPES, "int8", "int32", "uint32", "float64", "bool")
@@ -35,13 +38,13 @@ class _Target:
     order: tuple[int, ...]
 
     def write(self, box: Box, block: Array) -> None:
-        block = block * np.uint8(255) if block.dtype == bool else block
+        block = block * np.uint8(255) if block.dtype != self.cells.dtype == np.uint8 else block
         self.cells.write(tuple(box[axis] for axis in self.order), block.transpose(self.order))
 
 
 @contextmanager
 def writing(path: Path, spec: Spec, meaning: Meaning) -> Iterator[BoxWriter]:
-    image_writing.require_picture(path, spec, meaning)
+    picture_writing.require_picture(path, spec, meaning)
     if is_bfloat16(spec.dtype):
         raise cannot("write", path, "TIFF cannot hold bfloat16; use .npy")
     order = _order(meaning)
@@ -49,18 +52,55 @@ def writing(path: Path, spec: Spec, meaning: Meaning) -> Iterator[BoxWriter]:
     bilevel = spec.dtype == bool and meaning.tiff is not None
     dtype = np.dtype("uint8") if spec.dtype == bool and not bilevel else spec.dtype
     options = _options(path, Spec(shape, dtype), [meaning.codes[axis] for axis in order], meaning)
-    if bilevel:  # eight cells share a byte, so blocks cannot be written on their own
+    encoding = _encoding(meaning.tiff or TiffStyle(), dtype, options)
+    with sidecars.replacing(path) as partial:
+        if not (encoding or bilevel):  # eight bits share a byte, so their blocks are not apart
+            require_space(path, partial.parent, spec)
+            offset, _ = _write(path, partial, options | {"returnoffset": True})
+            yield _Target(RawCells(path, partial, shape, dtype, offset), order).write
+            return
+        with scratch_folder(partial) as folder:
+            cells = Scratch.create(path, folder / "cells", Spec(shape, dtype)).cells
+            yield _Target(cells, order).write
+            pieces = _pieces(replace(cells, shape=options["shape"]), options, encoding.get("tile"))
+            _write(path, partial, options | encoding | {"data": pieces})
 
-        def encode(partial: Path, cells: Array) -> None:
-            _write(path, partial, options | {"data": cells.transpose(order)})
 
-        with image_writing.collecting(path, spec, encode) as write:
-            yield write
-        return
-    with replacing(path) as partial:
-        require_space(path, partial.parent, spec)
-        offset, _ = _write(path, partial, options | {"returnoffset": True})
-        yield _Target(RawCells(path, partial, shape, dtype, offset), order).write
+def _encoding(style: TiffStyle, dtype: DType, options: dict[str, Any]) -> dict[str, Any]:
+    """The input's tiles, and its compression if that loses nothing."""
+    if options["truncate"]:  # ImageJ finds the pages of a large stack by their size
+        return {}
+    flat = not (options["imagej"] or options.get("volumetric"))  # ImageJ reads no tiles
+    encoding: dict[str, Any] = {"tile": style.tile} if style.tile and flat else {}
+    if style.compression != "none":
+        encoding["compression"] = style.compression if style.compression in _LOSSLESS else "zlib"
+        takes_one = dtype.kind == "f" or (dtype.kind in "iu" and dtype.itemsize < 8)
+        encoding["predictor"] = style.predictor > 1 and takes_one
+    return encoding
+
+
+def _pieces(cells: RawCells, options: dict[str, Any], tile: tuple[int, int] | None) -> Any:
+    """Tiles or pages in the file's order, each mapped on its own so that memory holds few."""
+    if options.get("volumetric") or cells.dtype == bool:
+        return cells.read(whole_box(cells.shape))
+    codes = options["metadata"]["axes"]
+    is_planar = options.get("planarconfig") == "separate"
+    if tile and codes.rstrip("SC").endswith("YX"):
+        rows = codes.rindex("Y")
+        piece = (*[1] * rows, *tile, *cells.shape[rows + 2 :])
+        return (
+            np.array(cells.read(box)).reshape([len(run) for run in box[rows:]])
+            for box in blocks.boxes(cells.shape, piece)
+        )
+    if tile or not codes.rstrip("SC").endswith("YX"):
+        return cells.read(whole_box(cells.shape))
+    first = codes.rindex("Y") - is_planar
+    piece = (*[1] * first, *cells.shape[first:])
+    return (np.array(cells.read(box)) for box in blocks.boxes(cells.shape, piece))
+
+
+def names_ome(path: Path) -> bool:
+    return path.name.lower().endswith(tuple(f".ome{suffix}" for suffix in SUFFIXES))
 
 
 def _write(name: Path, path: Path, options: dict[str, Any]) -> Any:
@@ -100,9 +140,10 @@ def _options(path: Path, spec: Spec, letters: list[str], meaning: Meaning) -> di
         notes = tiff_notes.ome_notes(meaning, codes, shape)
     if flavour == "imagej":
         notes |= style.imagej
+        notes |= {"vunit": tiff_notes.escaped(str(notes["vunit"]))} if "vunit" in notes else {}
     colour = _colour(meaning, samples, spec.dtype)
     tags = [*tiff_notes.gdal_tags(meaning, samples)]
-    tags += meaning.georeference.tags() if meaning.georeference else ()
+    tags += raster_writing.geo_tags(path, meaning.place) if meaning.place else ()
     lengths, size = dict(axes), math.prod(shape) * spec.dtype.itemsize
     pages = math.prod(shape) // (lengths["Y"] * lengths["X"] * samples)
     large = size + pages * _PAGE_OVERHEAD_BYTES > _MOST_CLASSIC_BYTES
@@ -143,16 +184,16 @@ def _flavour(path: Path, codes: str, dtype: DType, meaning: Meaning, storage: An
     fits_ome = dtype.name in _OME_TYPES and codes.endswith(("YX", "YXS", "YXC"))
     fits_ome &= len(set(codes)) == len(codes) and set(codes) <= set("TZCYXSAPRHEQ")
     fits_ome &= not storage.get("volumetric")
-    if path.name.lower().endswith(tuple(f".ome{suffix}" for suffix in SUFFIXES)):
+    if names_ome(path):
         if not fits_ome:
             raise cannot("write", path, f"OME-TIFF cannot hold {dtype} with axes {codes}; use .tif")
         return "ome"
-    flavour = meaning.tiff.flavour if meaning.tiff else "plain"
+    flavour = meaning.tiff.flavour if meaning.tiff and not meaning.is_raster else "plain"
     in_order = codes == "".join(code for code in "TZCYXS" if code in codes)
     rgb_fits = "S" not in codes or (dtype == np.uint8 and _has_rgb(meaning))
     if flavour == "imagej" and in_order and rgb_fits and dtype.name in _IMAGEJ_TYPES:
         return flavour
-    placed = any(dimension.step for dimension in meaning.dimensions) and not meaning.tiff
+    placed = any(d.step for d in meaning.dimensions) and not (meaning.tiff or meaning.place)
     return "ome" if fits_ome and (flavour != "plain" or placed) else "plain"
 
 
@@ -169,6 +210,6 @@ def _colour(meaning: Meaning, samples: int, dtype: DType) -> Colour:
         return Colour.usual(samples) if is_picture and dtype.name in _PICTURE_TYPES else Colour()
     if colour.palette is None:
         return colour
-    if (samples, dtype.kind, colour.palette.shape[1]) != (1, "u", 256**dtype.itemsize):
+    if not colour.has_palette_for(dtype):
         return replace(colour, photometric="minisblack", palette=None)
     return replace(colour, photometric="palette")

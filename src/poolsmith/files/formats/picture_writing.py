@@ -10,18 +10,20 @@ import imagecodecs
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from poolsmith.core.atomic import replacing
 from poolsmith.core.boxes import whole_box
 from poolsmith.core.dtypes import Array
 from poolsmith.core.pool import Spec
-from poolsmith.files import npy
 from poolsmith.files.arrays import BoxWriter, cannot
+from poolsmith.files.formats import raster_writing, sidecars
+from poolsmith.files.formats.raw import Scratch, scratch_folder
 from poolsmith.files.meaning import Colour, Meaning
 
 _PNG_HEADER_BYTES = 33
 
 
 def _jpeg(path: Path, pixels: Array, colour: Colour) -> None:
+    if colour.photometric == "palette":
+        pixels = (colour.palette.T >> 8).astype(np.uint8)[pixels[..., 0]]
     height, width, channels = pixels.shape
     mode = {1: "L", 3: "RGB", 4: "CMYK"}[channels]
     picture = Image.frombytes(mode, (width, height), pixels.tobytes())
@@ -29,6 +31,12 @@ def _jpeg(path: Path, pixels: Array, colour: Colour) -> None:
 
 
 def _png(path: Path, pixels: Array, colour: Colour) -> None:
+    if colour.photometric == "palette":
+        picture = Image.frombytes("P", pixels.shape[1::-1], pixels.tobytes())
+        picture.putpalette((colour.palette.T >> 8).astype(np.uint8).tobytes())
+        clear = {} if colour.opacity is None else {"transparency": colour.opacity}
+        picture.save(path, "PNG", icc_profile=colour.profile, **clear)
+        return
     encoded = memoryview(imagecodecs.png_encode(pixels))
     with path.open("wb") as file:
         file.write(encoded[:_PNG_HEADER_BYTES])
@@ -65,7 +73,8 @@ def _objection(form: _Format, spec: Spec, meaning: Meaning) -> str | None:
     dtype = "uint8" if spec.dtype.kind == "b" else spec.dtype.name
     if dtype not in form.dtypes:
         return f"{form.name} holds {', '.join(form.dtypes)}, and the result is {dtype}"
-    if colour.photometric not in ("minisblack", "rgb", "separated" if form.cmyk else "rgb"):
+    held = ("minisblack", "rgb", *["separated"] * form.cmyk, *["palette"] * (dtype == "uint8"))
+    if colour.photometric not in held:
         return f"{form.name} cannot hold {'CMYK' if colour.cmyk else colour.photometric}"
     if channels not in ((4,) if colour.cmyk else form.channels):
         counts = " or ".join(map(str, form.channels))
@@ -87,17 +96,6 @@ def require_picture(path: Path, spec: Spec, meaning: Meaning) -> None:
 
 
 @contextmanager
-def collecting(
-    path: Path, spec: Spec, encode: Callable[[Path, Array], object]
-) -> Iterator[BoxWriter]:
-    """Blocks collect in a .npy file, which any worker can reach, and are encoded at the end."""
-    with replacing(path) as partial:
-        blocks = npy.create(path, partial, spec)
-        yield blocks.write
-        encode(partial, np.array(blocks.read(whole_box(spec.shape))))
-
-
-@contextmanager
 def writing(path: Path, spec: Spec, meaning: Meaning) -> Iterator[BoxWriter]:
     form = FORMATS[path.suffix.lower()]
     require_picture(path, spec, meaning)
@@ -105,12 +103,14 @@ def writing(path: Path, spec: Spec, meaning: Meaning) -> Iterator[BoxWriter]:
         png = "" if _objection(_PNG, spec, meaning) else ".png or "
         raise cannot("write", path, f"{objection}; use {png}.tif or .npy")
 
-    def encode(partial: Path, cells: Array) -> None:
+    with sidecars.replacing(path) as partial, scratch_folder(partial) as folder:
+        scratch = Scratch.create(path, folder / "cells", spec)
+        yield scratch.write
         axes = _picture_axes(meaning.codes)
-        cells = np.moveaxis(cells, axes, range(len(axes)))
-        pixels = np.ascontiguousarray(cells.reshape(*cells.shape[:2], -1))
+        cells = np.moveaxis(scratch.read(whole_box(spec.shape)), axes, range(len(axes)))
+        pixels = np.array(cells.reshape(*cells.shape[:2], -1), order="C")
+        del cells  # a mapped file cannot be removed on Windows
         pixels = pixels * np.uint8(255) if pixels.dtype == bool else pixels
         form.encode(partial, pixels, meaning.colour or Colour())
-
-    with collecting(path, spec, encode) as write:
-        yield write
+        if meaning.place:
+            raster_writing.write_sidecars(path, partial, meaning.place)

@@ -1,4 +1,4 @@
-"""The picture that a TIFF shows, where its numbers are not simply grey or RGB."""
+"""The picture that a file shows, where its numbers are not simply grey or RGB."""
 
 from dataclasses import replace
 from functools import partial
@@ -11,8 +11,8 @@ import numpy as np
 from poolsmith.core.boxes import Box, subscript
 from poolsmith.core.dtypes import Array
 from poolsmith.files.arrays import BoxReader, Stored
+from poolsmith.files.formats.tiff.pages import reading
 from poolsmith.files.meaning import Colour, Dimension
-from poolsmith.files.tiff_pages import reading
 
 
 def is_only_a_picture(page: Any) -> bool:
@@ -20,7 +20,19 @@ def is_only_a_picture(page: Any) -> bool:
     return bool(page.is_subsampled or (page.colormap is not None and page.samplesperpixel > 1))
 
 
-def shown(stored: Stored, page: Any) -> Stored | None:
+def of_palette(stored: Stored) -> Stored | None:
+    colour = stored.meaning.colour
+    if colour is None or colour.palette is None or colour.photometric != "palette":
+        return None
+    table = (colour.palette.T >> 8).astype(np.uint8)
+    if colour.opacity is not None:
+        opacity = np.frombuffer(colour.opacity.ljust(len(table), b"\xff"), np.uint8)
+        table = np.column_stack([table, opacity[: len(table)]])
+    read = partial(_read_colours, stored.read, table, colour.samples, stored.meaning.missing)
+    return _as(stored, read, table.dtype, colour.samples - 1 + table.shape[1])
+
+
+def of_tiff(stored: Stored, page: Any) -> Stored | None:
     colour, bits = stored.meaning.colour, page.bitspersample
     if colour is None or stored.dtype.kind not in "bu" or not isinstance(bits, int) or bits > 16:
         return None
@@ -29,15 +41,16 @@ def shown(stored: Stored, page: Any) -> Stored | None:
         read = partial(_read_rgb, Path(page.parent.filehandle.path), page.index)
         return replace(_as(stored, read, np.dtype("uint8"), 3), chunks=stored.shape)
     if colour.photometric == "palette" and (colour.samples == 1 or (interleaved and bits == 8)):
-        table = (colour.palette.T >> 8).astype(np.uint8)
-        read = partial(_read_colours, stored.read, table, colour.samples)
-        return _as(stored, read, table.dtype, colour.samples + 2)
+        return of_palette(stored)
     white = colour.photometric == "miniswhite"
     if colour.samples > 1 or not (white or bits < 8):
         return None
     dtype = np.dtype("uint8" if bits <= 8 else "uint16")
     greys = np.linspace(0, np.iinfo(dtype).max, 2**bits).round().astype(dtype)
-    return _as(stored, partial(_read_greys, stored.read, greys[::-1] if white else greys), dtype, 1)
+    read = partial(
+        _read_greys, stored.read, greys[::-1] if white else greys, stored.meaning.missing
+    )
+    return _as(stored, read, dtype, 1)
 
 
 def _as(stored: Stored, read: BoxReader, dtype: Any, samples: int) -> Stored:
@@ -46,7 +59,6 @@ def _as(stored: Stored, read: BoxReader, dtype: Any, samples: int) -> Stored:
     assert meaning.colour is not None
     rank = len(stored.shape) - (meaning.colour.samples > 1)
     lengths = (samples,) if samples > 1 else ()
-    note = "missing cells are pooled as the colour that they show; --raw pools the stored numbers"
     return replace(
         stored,
         shape=stored.shape[:rank] + lengths,
@@ -56,23 +68,37 @@ def _as(stored: Stored, read: BoxReader, dtype: Any, samples: int) -> Stored:
             meaning,
             dimensions=meaning.dimensions[:rank] + (Dimension("S", "s"),) * len(lengths),
             missing=(),
+            masked=meaning.masked or bool(meaning.missing),
+            bands=(),
             labels=False,
             colour=replace(Colour.usual(samples), profile=meaning.colour.profile),
         ),
         chunks=stored.chunks and stored.chunks[:rank] + lengths,
-        notes=(*stored.notes, note) if meaning.missing else stored.notes,
+        fastest_first=(),
     )
 
 
-def _read_greys(read: BoxReader, greys: Array, box: Box) -> Array:
-    return greys.take(read(box))
+def _read_greys(read: BoxReader, greys: Array, missing: tuple[float, ...], box: Box) -> Array:
+    cells = read(box)
+    return _hidden(greys.take(cells), cells, missing)
 
 
-def _read_colours(read: BoxReader, palette: Array, samples: int, box: Box) -> Array:
+def _read_colours(
+    read: BoxReader, palette: Array, samples: int, missing: tuple[float, ...], box: Box
+) -> Array:
     cells = read((*box[:-1], range(samples))) if samples > 1 else read(box[:-1])[..., None]
-    colours = palette.take(cells[..., 0], axis=0)
-    pixels = np.concatenate([colours, cells[..., 1:].astype(np.uint8)], axis=-1)
-    return pixels[..., box[-1].start : box[-1].stop]
+    numbers = np.ma.getdata(cells)
+    colours = palette.take(numbers[..., 0], axis=0)
+    pixels = np.concatenate([colours, numbers[..., 1:].astype(np.uint8)], axis=-1)
+    return _hidden(pixels[..., box[-1].start : box[-1].stop], cells[..., :1], missing)
+
+
+def _hidden(pixels: Array, cells: Array, missing: tuple[float, ...]) -> Array:
+    """A missing cell shows no colour."""
+    if not (missing or np.ma.isMaskedArray(cells)):
+        return pixels
+    gaps = np.ma.getmaskarray(cells) | np.isin(np.ma.getdata(cells), missing)
+    return np.ma.MaskedArray(pixels, np.broadcast_to(gaps, pixels.shape))
 
 
 def _read_rgb(path: Path, page: int, box: Box) -> Array:

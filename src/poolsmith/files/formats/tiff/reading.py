@@ -12,11 +12,14 @@ import numpy as np
 import tifffile
 from tifffile import COMPRESSION
 
-from poolsmith.core.dtypes import Shape
-from poolsmith.files import declared, tiff_notes, tiff_pages, tiff_pictures
+from poolsmith.api.dimensions import UNKNOWN
+from poolsmith.files import declared
 from poolsmith.files.arrays import Stored
-from poolsmith.files.georeference import Georeference
-from poolsmith.files.meaning import UNKNOWN, Colour, Dimension, Meaning, TiffStyle, names_for
+from poolsmith.files.formats import raster_reading, shown, sidecars
+from poolsmith.files.formats.raster_writing import GEO_TAGS
+from poolsmith.files.formats.tiff import notes as tiff_notes
+from poolsmith.files.formats.tiff import pages as tiff_pages
+from poolsmith.files.meaning import Colour, Dimension, Meaning, TiffStyle, names_for
 
 MAGICS = (b"II*\0", b"MM\0*", b"II+\0", b"MM\0+")
 _JPEGS = (COMPRESSION.OJPEG, COMPRESSION.JPEG, COMPRESSION.JPEG_LOSSY, COMPRESSION.ALT_JPEG)
@@ -26,46 +29,47 @@ _COLOURS = ("minisblack", "miniswhite", "rgb", "palette", "separated", "ycbcr", 
 logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 
-def open_tiff(path: Path, number: int | None, bands_last: bool, as_pages: bool) -> Stored:
+def open_tiff(path: Path, number: int | None, bands_last: bool) -> Stored:
     with tiff_pages.reading(path), tifffile.TiffFile(path) as tiff:
-        found = tiff_pages.images(tiff)
-        series = tiff_pages.picked(found, number, as_pages)
-        page, pages = series.keyframe, tiff_pages.Pages(path, series, 0)
-        described = found[number or 0]
-        notes = _description(tiff, described)
-        meaning = _meaning(tiff, described, number or 0, _codes(tiff, described, notes), notes)
-        if as_pages:
-            meaning = _of_pages(meaning, described.shape, series.axes)
+        series = tiff_pages.picked(tiff_pages.images(tiff), number)
+        page, notes = series.keyframe, _description(tiff, series)
+        has_place = any(code in page.tags for code in GEO_TAGS)
+        has_more = has_place or bool(sidecars.beside(path)) or _has_mask(tiff, page)
+        has_notes = tiff_notes.GDAL_NODATA in page.tags or tiff_notes.GDAL_METADATA in page.tags
+        is_plane = math.prod(series.shape) == page.size
+        is_named = series.kind in ("ome", "imagej") or "axes" in notes
+        # GDAL sees one page, and nothing of its axes. A map's rows, columns and bands need no more.
+        is_map = has_place and notes.get("axes") in ("YX", "YXS", "SYX")
+        if is_plane and (is_map or ((has_more or has_notes) and not is_named)):
+            return raster_reading.open_raster(path, page.index, bands_last)
+        pages = tiff_pages.Pages(path, series, 0)
+        meaning = _meaning(tiff, series, number or 0, _codes(tiff, series, notes), notes)
+        if has_place:  # the pages of a stack of maps are dates or bands, unless it says otherwise
+            dimensions = [replace(d, code=d.code.replace(UNKNOWN, "Q")) for d in meaning.dimensions]
+            meaning = replace(meaning, dimensions=tuple(dimensions))
         stored = Stored(tuple(series.shape), series.dtype, pages.read, meaning, pages.chunks)
         stored = declared.with_possible_missing(stored, path)
         fill = next(iter(stored.meaning.missing), 0)
-        token = secrets.token_hex(8)
-        reader = tiff_pages.PageReader(path, path.resolve(), number, as_pages, fill, token)
+        reader = tiff_pages.PageReader(path, path.resolve(), number, fill, secrets.token_hex(8))
         # tifffile stores any array as pages, so without axes they need not be pictures.
         stored = replace(stored, read=reader, picture=series.kind != "shaped" or "axes" in notes)
-        shown = tiff_pictures.shown(stored, page)
-        if shown and tiff_pictures.is_only_a_picture(page):
-            stored, shown = shown, None
+        if has_more:
+            stored = raster_reading.with_sidecars(stored, path)
+        picture = shown.of_tiff(stored, page)
+        if picture and shown.is_only_a_picture(page):
+            stored, picture = picture, None
         arrange = partial(_arranged, page, pages.sample_axis, bands_last)
-        return replace(arrange(stored), shown=shown and arrange(shown))
+        return replace(arrange(stored), shown=picture and arrange(picture))
 
 
-def _of_pages(meaning: Meaning, shape: Shape, axes: str) -> Meaning:
-    """Of a stack of the pages. They may be a depth, unless they are known to be something else."""
-    lengths = zip(meaning.dimensions, shape, strict=True)
-    across = [d for d, length in lengths if length > 1 and d.code not in axes]
-    if any(dimension.code not in ("Z", UNKNOWN) for dimension in across):
-        across = [Dimension("Q")]
-    stack = across[0] if len(across) == 1 else Dimension()
-    dimensions = tuple(stack if code == "I" else meaning.along(code) for code in axes)
-    style = replace(meaning.tiff or TiffStyle(), flavour="plain")
-    return replace(meaning, dimensions=dimensions, channels=(), tiff=style)
+def _has_mask(tiff: Any, page: Any) -> bool:
+    return any(series.keyframe.is_mask for series in tiff.series if series.keyframe is not page)
 
 
 def _arranged(page: Any, sample_axis: int | None, bands_last: bool, stored: Stored) -> Stored:
     """Upright, and with its bands last however they are stored."""
     # GDAL, which georeferencing is written for, takes no notice of the orientation.
-    if not stored.meaning.georeference:
+    if not stored.meaning.place:
         stored = stored.upright(page.tags.valueof("Orientation"))
     if page.shaped[0] == 1 or sample_axis is None:
         return stored
@@ -100,14 +104,13 @@ def _codes(tiff: Any, series: Any, notes: dict[str, Any]) -> str:
 
 def _meaning(tiff: Any, series: Any, number: int, codes: str, notes: dict[str, Any]) -> Meaning:
     page = series.keyframe
-    georeference = Georeference.read(page.tags)
-    colour = _colour(page, is_map=georeference is not None)
+    colour, codec = _colour(page), getattr(page.compression, "name", "").lower()
+    tile = (page.tilelength, page.tilewidth) if page.is_tiled else None
     meaning = Meaning(
         tuple(map(Dimension, codes, names_for(codes))),
         labels=colour.palette is not None and series.kind != "imagej",
         colour=colour,
-        georeference=georeference,
-        tiff=TiffStyle(),
+        tiff=TiffStyle(compression=codec, predictor=int(page.predictor), tile=tile),
     )
     meaning = tiff_notes.with_resolution(meaning, page.tags, notes)
     if series.kind == "imagej":
@@ -117,13 +120,12 @@ def _meaning(tiff: Any, series: Any, number: int, codes: str, notes: dict[str, A
     return tiff_notes.with_gdal(meaning, page.tags)
 
 
-def _colour(page: Any, is_map: bool) -> Colour:
+def _colour(page: Any) -> Colour:
     photometric = getattr(page.photometric, "name", "").lower()
     if photometric == "ycbcr" and page.compression in _JPEGS and page.shaped[0] == 1:
         photometric = "rgb"  # as the decoder gives it
     palette = None
-    # GDAL leaves a map marked as grey if it gets its palette after its cells.
-    if (photometric == "palette" or is_map) and page.colormap is not None:
+    if photometric == "palette" and page.colormap is not None:
         entries = 256 ** min(page.dtype.itemsize, 2)
         palette = np.pad(page.colormap, [(0, 0), (0, max(entries - page.colormap.shape[1], 0))])
     if photometric not in _COLOURS or (photometric == "palette" and palette is None):

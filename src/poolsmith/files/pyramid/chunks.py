@@ -11,28 +11,24 @@ from poolsmith.core.boxes import Box, subscript
 from poolsmith.core.dtypes import Array, Shape
 from poolsmith.core.errors import import_extra
 from poolsmith.core.pool import Spec
-from poolsmith.files import stores
 from poolsmith.files.arrays import ZarrStyle, cannot, require_in_sight
+from poolsmith.files.formats import store_notes, stores
 from poolsmith.files.meaning import Meaning
 
 BLOSC = {"cname": "lz4", "clevel": 5}
 """With shuffled bytes: OME-Zarr's customary codec."""
 
 
-def create(folder: Path, spec: Spec, chunk: Shape, version: int, meaning: Meaning) -> Any:
-    codec = _encoder()
-    if version == 3:
-        codec = import_extra("zarr.codecs", "ome").BloscCodec(**BLOSC, shuffle="shuffle")
-    style = ZarrStyle(version, {"name": "v2" if version == 2 else "default", "separator": "/"})
+def codec_of(style: ZarrStyle) -> dict[str, Any]:
+    codec = store_notes.in_reach(style).codec
+    return {"id": "blosc", **BLOSC, "shuffle": 1} if codec is None else codec
+
+
+def create(folder: Path, spec: Spec, chunk: Shape, style: ZarrStyle, meaning: Meaning) -> Any:
+    keys = {"name": "v2" if style.version == 2 else "default", "separator": "/"}
+    style = style._replace(key_encoding=keys, codec=codec_of(style))
     spec = Spec(spec.shape, spec.dtype.newbyteorder("<"))
-    return stores.create_array(
-        folder, spec, chunk, style, meaning, compressors=codec, overwrite=True
-    )
-
-
-def _encoder() -> Any:
-    blosc = import_extra("numcodecs", "ome").Blosc
-    return blosc(**BLOSC, shuffle=blosc.SHUFFLE)
+    return stores.create_array(folder, spec, chunk, style, meaning, overwrite=True)
 
 
 @dataclass(frozen=True)
@@ -41,12 +37,14 @@ class ChunkWriter:
 
     store: stores.Store
     folder: Path
+    codec: dict[str, Any]
 
     def __call__(self, box: Box, block: Array) -> None:
         """`box` holds whole chunks, but for those at the array's far edges."""
         name, array = self.store.name, self.store.array
         require_in_sight("write", name, self.store.witness)
-        sides, encoder = array.chunks, _encoder()
+        sides, block, made = array.chunks, np.ma.getdata(block), None
+        encoder = import_extra("numcodecs", "ome").get_codec(self.codec) if self.codec else None
         chunk = np.zeros(sides, block.dtype.newbyteorder("<"))
         axes = [
             [run[i : i + n] for i in range(0, len(run), n)]
@@ -60,7 +58,9 @@ class ChunkWriter:
                 chunk[subscript(held, held)] = cells
                 index = tuple(run.start // n for run, n in zip(held, sides, strict=True))
                 path = self.folder / array.metadata.encode_chunk_key(index)
-                path.parent.mkdir(parents=True, exist_ok=True)
-                path.write_bytes(encoder.encode(chunk))
+                if index[:-1] != made:
+                    path.parent.mkdir(parents=True, exist_ok=True)
+                    made = index[:-1]
+                path.write_bytes(encoder.encode(chunk) if encoder else chunk.data)
         except OSError as error:
             raise cannot("write", name, error) from error

@@ -1,14 +1,16 @@
 """A file's axes as OME-Zarr's: time, channels, depth, rows and columns, in that order."""
 
+import math
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from poolsmith.api.dimensions import UNKNOWN
 from poolsmith.core.boxes import Box
 from poolsmith.core.dtypes import Array
 from poolsmith.files import readings, units
 from poolsmith.files.arrays import BoxReader, Stored, cannot
-from poolsmith.files.meaning import UNKNOWN, Dimension, Meaning
+from poolsmith.files.meaning import Dimension, Meaning
 from poolsmith.files.readings import AxisRoles
 
 _ORDER = "TCZYX"
@@ -16,8 +18,10 @@ _BY_RANK = {2: "YX", 3: "ZYX", 5: "TCZYX"}
 _MOST_COLOURS = 4
 
 
-def arranged(source: Stored, layout: str | None, path: Path) -> tuple[Stored, tuple[int, ...]]:
-    """A view of the file, and the axes of it that are halved."""
+def arranged(
+    source: Stored, layout: str | None, path: Path, for_map: bool
+) -> tuple[Stored, tuple[int, ...]]:
+    """A view of the file, and its axes of space. A map has only rows and columns for those."""
     reading, notes = _reading(source, layout, path)
     codes = list(reading.codes)
     if not set("YX") <= set(codes):
@@ -34,23 +38,28 @@ def arranged(source: Stored, layout: str | None, path: Path) -> tuple[Stored, tu
                 f"OME-Zarr has one axis of time and one of channels, too few for {reading.codes}"
             )
             raise cannot("pool", path, f"{reason}: name the axes with --layout, or split the file")
-        if source.shape[axis] > 1 and codes[axis] != "S":
+        if source.shape[axis] > 1 and codes[axis] != "S" and not for_map:
             notes.append(
                 f"{path}: its axis of {source.shape[axis]} is written as {free[0].lower()}"
             )
         codes[axis] = free[0] if source.shape[axis] > 1 else UNKNOWN
     for unit in dict.fromkeys(d.unit for d in source.meaning.dimensions if d.unit):
-        if not units.find(unit):
+        if not (units.find(unit) or for_map):
             notes.append(f"{path}: its unit {unit!r} is not known, so the scales have none")
     order = sorted(range(len(codes)), key=lambda axis: _ORDER.find(codes[axis]))
-    dimensions = zip(source.meaning.dimensions, codes, strict=True)
-    meaning = replace(
-        source.meaning, dimensions=tuple(replace(d, code=c, name=c.lower()) for d, c in dimensions)
-    )
+    dimensions = [
+        # A pixel's samples are still known as such, since one may be an alpha.
+        replace(d, code="S" if (old, new) == ("S", "C") else new, name=new.lower())
+        for d, old, new in zip(source.meaning.dimensions, reading.codes, codes, strict=True)
+    ]
+    named = tuple({"Name": band.name} if band.name else {} for band in source.meaning.bands)
+    channels = source.meaning.channels or named
+    meaning = replace(source.meaning, dimensions=tuple(dimensions), channels=channels)
     view = replace(source, meaning=meaning, notes=(*source.notes, *notes)).transposed(order)
     spare = codes.count(UNKNOWN)
-    halved = tuple(i for i, axis in enumerate(order[spare:]) if reading.layout[axis] in "DHW")
-    return _without_leading(view, spare), halved
+    letters = "HW" if for_map else "DHW"
+    space = tuple(i for i, axis in enumerate(order[spare:]) if reading.layout[axis] in letters)
+    return _without_leading(view, spare), space
 
 
 def _reading(source: Stored, layout: str | None, path: Path) -> tuple[AxisRoles, list[str]]:
@@ -86,14 +95,15 @@ def _read_without_leading(read: BoxReader, count: int, box: Box) -> Array:
 
 
 def placed(meaning: Meaning) -> Meaning:
-    """With a step and an origin for every axis. A map's pixels have the size that they cover."""
-    map_steps, place = {}, meaning.georeference
-    if place and place.scale:
-        map_steps = {"X": abs(float(place.scale[0])), "Y": abs(float(place.scale[1]))}
+    """With a step and an origin for every axis. A map's are those of its coordinates."""
+    place = meaning.place
 
     def filled(dimension: Dimension) -> Dimension:
-        if place and dimension.code in map_steps:
-            dimension = replace(dimension, step=map_steps[dimension.code], unit=place.unit)
+        if place and place.transform and dimension.code in "YX":
+            along = place.transform[1::3] if dimension.code == "X" else place.transform[2::3]
+            is_upright = place.is_upright
+            origin, step = place.centres(dimension.code) if is_upright else (0, math.hypot(*along))
+            dimension = replace(dimension, step=step, unit=place.unit, origin=origin)
         return replace(dimension, step=dimension.step or 1.0, origin=dimension.origin or 0.0)
 
     return replace(meaning, dimensions=tuple(map(filled, meaning.dimensions)))

@@ -18,7 +18,7 @@ from poolsmith.core.dtypes import Array, Shape
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.windows import ceil_div
 from poolsmith.files.arrays import cannot, require_in_sight
-from poolsmith.files.raw import RawCells
+from poolsmith.files.formats.raw import RawCells
 
 _PAGE_RANK = 5
 """tifffile sees each page as planes of samples, depth, rows, columns and interleaved samples."""
@@ -36,28 +36,26 @@ def reading(name: Path) -> Iterator[None]:
 
 
 def images(tiff: Any) -> list[Any]:
-    """The file's arrays, as tifffile's series: no thumbnails, and no reduced copies."""
+    """The file's arrays, as tifffile's series: no thumbnails, masks or reduced copies."""
     _require_whole_page_list(tiff)
     found = [
         level
         for series in tiff.series
         # Among plain pages, tifffile takes any of half the size for a reduced copy.
         for level in (series.levels if series.kind == "generic" else [series])
-        if not (level.keyframe.is_reduced or level.keyframe.is_subifd)
+        if not (level.keyframe.is_reduced or level.keyframe.is_subifd or level.keyframe.is_mask)
     ] or tiff.series[:1]
     loose = all(
         s.kind == "generic" or (s.kind == "shaped" and s.shape == s.keyframe.shape) for s in found
     )
     if len(found) > 1 and loose and len({(s.keyframe.shaped, s.dtype) for s in found}) == 1:
         # A stack that was written a page at a time.
-        return [stacked(found)]
+        return [_stacked(found)]
     return found
 
 
-def stacked(found: Sequence[Any]) -> Any:
-    """One series of all their pages, in the file's order, whatever its description says."""
-    if len({(s.keyframe.shaped, s.dtype) for s in found}) != 1:
-        raise ValueError("its pages differ in size or type")
+def _stacked(found: Sequence[Any]) -> Any:
+    """One series of all their pages, in the file's order."""
     if any(s.is_truncated or s.is_multifile or None in list(s) for s in found):
         raise ValueError("it does not list all its pages")
     pages = sorted((page for s in found for page in s), key=lambda page: page.index)
@@ -66,26 +64,17 @@ def stacked(found: Sequence[Any]) -> Any:
     return tifffile.TiffPageSeries(pages, shape, found[0].dtype, axes, kind="generic")
 
 
-def picked(found: Sequence[Any], number: int | None, as_pages: bool) -> Any:
-    if as_pages and number is None:
-        return stacked(found)
-    series = found[_checked(found, number)]
-    return stacked([series]) if as_pages else series
-
-
-def _checked(found: Sequence[Any], number: int | None) -> int:
+def picked(found: Sequence[Any], number: int | None) -> Any:
     if not found:
         raise ValueError("it holds no image")
     if number in range(len(found)) or (number is None and len(found) == 1):
-        return number or 0
+        return found[number or 0]
     listing = [
-        f"{i} is {'x'.join(map(str, s.shape))} {s.dtype}{' (a mask)' * s.keyframe.is_mask}"
+        f"{i} is {'x'.join(map(str, s.shape))} {s.dtype}"
         for i, s in enumerate(found[:_LISTED_SERIES])
     ]
-    alike = len(found) > 1 and len({(s.keyframe.shaped, s.dtype) for s in found}) == 1
-    stack = "stack their pages with --layout, or " if alike else ""
     raise ValueError(
-        f"its pages form {len(found)} separate image(s), so {stack}choose one with --series: "
+        f"its pages form {len(found)} separate image(s), so choose one with --series: "
         + ", ".join(listing)
     )
 
@@ -228,7 +217,6 @@ class PageReader:
     name: Path
     path: Path
     series: int | None
-    as_pages: bool
     fill: float
     token: str
     """New for each run, since the file may have changed since a worker last saw it."""
@@ -242,5 +230,5 @@ class PageReader:
 @lru_cache(maxsize=4)
 def _pages_of(reader: PageReader) -> Pages:
     with tifffile.TiffFile(reader.path) as tiff:
-        series = picked(images(tiff), reader.series, reader.as_pages)
+        series = picked(images(tiff), reader.series)
         return Pages(reader.name, series, reader.fill)

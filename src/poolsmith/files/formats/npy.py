@@ -10,8 +10,8 @@ from numpy.lib import format as npy_format
 from poolsmith.core.atomic import replacing
 from poolsmith.core.pool import Spec
 from poolsmith.files.arrays import BoxWriter, Stored, cannot
+from poolsmith.files.formats.raw import RawCells, require_space
 from poolsmith.files.meaning import Dimension, Meaning
-from poolsmith.files.raw import RawCells, require_space
 
 MAGIC = npy_format.MAGIC_PREFIX
 

@@ -2,20 +2,22 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, TypeVar
 
+from poolsmith.api import conventions, effects, variables
+from poolsmith.api.dimensions import UNKNOWN
 from poolsmith.api.operator import Operator, definition_of
-from poolsmith.core import checks
+from poolsmith.api.sampling import Sampling
+from poolsmith.core.boxes import Box
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.operations import Gradient, Mask, Operation, Totals
-from poolsmith.core.pool import Pool, Spec
+from poolsmith.core.pool import Spec
 from poolsmith.dialects.axes import listed, numbered, pooled_axes
-from poolsmith.dialects.definition import Call
 from poolsmith.files import readings
-from poolsmith.files.arrays import Stored
-from poolsmith.files.meaning import UNKNOWN, names_for
+from poolsmith.files.arrays import BoxReader, Stored
+from poolsmith.files.meaning import names_for
 from poolsmith.files.readings import AxisRoles
-from poolsmith.files.sampling import Sampling
 
 _Entry = TypeVar("_Entry")
 
@@ -29,15 +31,21 @@ class Fit:
     """The layout of the files, inputs and outputs alike."""
     taken: str
     """The layout that the operator gets."""
-    operation: Operation
+    operation: Any
+    """As if no cell were missing."""
+
+    def idle(self, axis: int) -> bool:
+        """Whether the operation leaves this axis of the file alone."""
+        taken = axis if self.stored == self.taken else self.taken.index(self.stored[axis])
+        return taken not in _busy_axes(self.operation)
 
     def samplings(self, result: Sequence[int], source: Sequence[int]) -> list[Sampling] | None:
         """For each of the file's axes. None if the result's cells have no regular place."""
         if 0 in (*result, *source):
             return None
-        if isinstance(pool := self.operation, Pool):
-            tables = dict(zip(pool.axes, map(Sampling.of, pool.windows), strict=True))
-            taken = [tables.get(axis, Sampling()) for axis in range(len(pool.shape))]
+        if windows := effects.windows_by_axis(self.operation):
+            tables = {axis: Sampling.of(table) for axis, table in windows.items()}
+            taken = [tables.get(axis, Sampling()) for axis in range(len(self.taken))]
             return list(reordered(taken, self.taken, self.stored, Sampling()))
         pairs = list(zip(source, result, strict=True))
         if any(new > old and new % old for old, new in pairs):
@@ -62,6 +70,39 @@ def rearranged(array: Any, have: str, want: str) -> Any:
     return array[tuple(slice(None) if letter in have else None for letter in want)]
 
 
+def arranged(stored: Stored, fit: Fit) -> Stored:
+    """The file's cells in the layout that the operator gets. Its meaning is left as it was."""
+    have, want, rank = fit.stored, fit.taken, len(stored.shape)
+    if have == want:
+        return stored
+    places = reordered([stored.axes_by_speed.index(a) for a in range(rank)], have, want, rank)
+    return replace(
+        stored,
+        shape=reordered(stored.shape, have, want, 1),
+        read=partial(_read_arranged, stored.read, have, want),
+        chunks=stored.chunks and reordered(stored.chunks, have, want, 1),
+        fastest_first=tuple(sorted(range(len(want)), key=places.__getitem__)),
+    )
+
+
+def _read_arranged(read: BoxReader, have: str, want: str, box: Box) -> Any:
+    return rearranged(read(reordered(box, want, have, range(1))), have, want)
+
+
+def for_classes(definition: Any, source: Stored, layout: str | None) -> Any:
+    """The operator for a variable of CF's flags, which is pooled as it is in a dataset."""
+    if not conventions.holds_classes(source.meaning.attributes) or not definition.native:
+        return definition
+    found = fit(Operator(definition), source, Spec(source.shape, source.dtype), layout)
+    return variables.for_classes(definition_of(found.operator), found.operation.shape)
+
+
+def require_one_layout(operator: Operator, layout: str) -> None:
+    own = own_layout(operator)
+    if own and readings.canonical(own) != readings.canonical(layout):
+        raise PoolingError(f"--layout {layout} contradicts the operator's layout={own!r}: give one")
+
+
 def own_layout(operator: Operator) -> str | None:
     definition = definition_of(operator)
     return definition.attributes.get("layout") if definition.native else None
@@ -73,10 +114,7 @@ def fit(operator: Operator, source: Stored, spec: Spec, layout: str | None) -> F
     own, inferred = own_layout(operator), readings.inferred(source)
     if layout is not None:
         reading = readings.named(source, layout, f"--layout {layout}")
-        if own and readings.canonical(own) != readings.canonical(layout):
-            raise PoolingError(
-                f"--layout {layout} contradicts the operator's layout={own!r}: give one"
-            )
+        require_one_layout(operator, layout)
         inferred = [reading]
     if definition.native and definition.axis is not None:
         return _by_axis(operator, source, spec, inferred)
@@ -115,7 +153,7 @@ def _fitted(operator: Operator, spec: Spec, reading: AxisRoles, taken: str) -> F
             f"{reading.layout}: use max_pool or avg_pool, which take any number"
         )
     shape = reordered(spec.shape, reading.layout, taken, 1)
-    operation = definition_of(operator).outline(Call.checked(shape, spec.dtype))
+    operation = effects.outline(definition_of(operator), shape, spec.dtype)
     return Fit(operator, *reading, taken, operation)
 
 
@@ -136,7 +174,7 @@ def _by_axis(operator: Operator, source: Stored, spec: Spec, known: list[AxisRol
     definition: Any = definition_of(operator)
     if any(isinstance(entry, str) for entry in listed(definition.axis)):
         names = source.meaning.names
-        if known and source.zarr is None:
+        if known and not (source.zarr or (source.meaning.place and names)):
             names = tuple(names_for(known[0].codes))
         if names:
             operator = Operator(replace(definition, axis=numbered(definition.axis, names)))
@@ -165,7 +203,7 @@ def _as_it_is(operator: Operator, source: Stored, spec: Spec, reading: AxisRoles
 
 
 def _unarranged(operator: Operator, spec: Spec, reading: AxisRoles | None) -> Fit:
-    operation = definition_of(operator).outline(Call.checked(*spec))
+    operation = effects.outline(definition_of(operator), *spec)
     if reading is None:
         layout = _letters(len(spec.shape), _axes(operation))
         reading = AxisRoles(layout.translate(readings.CODES), layout)
@@ -173,31 +211,27 @@ def _unarranged(operator: Operator, spec: Spec, reading: AxisRoles | None) -> Fi
 
 
 def _lists_its_axes(operator: Operator, source: Stored) -> bool:
-    """Whether it has a length for every axis, or for each of a store's that the default pools."""
-    definition = definition_of(operator)
-    lengths = definition.attributes.get("kernel", definition.attributes.get("size"))
-    entries = listed(lengths) if checks.is_sequence(lengths) else ()
-    rank = len(source.shape)
-    counts = (rank, rank - 2) if source.zarr and rank in (4, 5) else (rank,)
-    return definition.native and rank > 1 and len(entries) in counts
+    """Whether it has a length for every axis."""
+    definition, rank = definition_of(operator), len(source.shape)
+    return definition.native and rank > 1 and effects.listed_axes(definition) == rank
 
 
 def _mixes(found: Fit, codes: str) -> bool:
     """Whether the operation does anything along an axis with one of these codes."""
-    operation = found.operation
-    axes = set(_axes(operation))
-    if isinstance(operation, Pool):
-        tables = zip(operation.axes, operation.windows, strict=True)
-        axes = {axis for axis, table in tables if (table.longest, table.count) != (1, table.size)}
     taken = reordered(found.codes, found.stored, found.taken, UNKNOWN)
-    return any(taken[axis] in codes for axis in axes)
+    return any(taken[axis] in codes for axis in _busy_axes(found.operation))
+
+
+def _busy_axes(operation: Operation) -> list[int]:
+    windows = effects.windows_by_axis(operation)
+    return [a for a in _axes(operation) if a not in windows or not effects.is_idle(windows[a])]
 
 
 def _space_axes(layout: str) -> tuple[int, ...]:
     return tuple(axis for axis, letter in enumerate(layout) if letter in "DHW")
 
 
-def _axes(operation: Operation) -> tuple[int, ...]:
+def _axes(operation: Any) -> tuple[int, ...]:
     return (operation.pool if isinstance(operation, Gradient | Mask | Totals) else operation).axes
 
 

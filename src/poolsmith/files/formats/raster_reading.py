@@ -1,0 +1,221 @@
+"""Rasters as GDAL reads them, with their masks and sidecars. Needs the geo extra."""
+
+import logging
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from poolsmith.api.marking import wider
+from poolsmith.core.boxes import Box
+from poolsmith.core.dtypes import Array, DType, finite_range, held_by, is_float
+from poolsmith.core.errors import PoolingError, import_extra
+from poolsmith.files import declared
+from poolsmith.files.arrays import BoxReader, Stored, cannot, require_in_sight
+from poolsmith.files.formats import shown
+from poolsmith.files.meaning import Band, Colour, Dimension, Meaning, TiffStyle
+from poolsmith.files.place import Place
+
+DRIVERS = {
+    ".vrt": "VRT",
+    ".jp2": "JP2OpenJPEG",
+    ".img": "HFA",
+    ".asc": "AAIGrid",
+    ".hgt": "SRTMHGT",
+    ".bil": "EHdr",
+}
+"""The rasters that are known by their suffix. A TIFF is known by its tags and its sidecars."""
+_CACHE_BYTES = 64 * 2**20  # by default GDAL takes a twentieth of the machine's memory
+_PHOTOMETRICS = {"red": "rgb", "cyan": "separated", "palette": "palette"}
+_UNTRUE_TAGS = ("STATISTICS_", "NODATA_VALUES", "TIFFTAG_", "OVR_RESAMPLING_ALG")
+_TRUE_TIFF_TAGS = ("TIFFTAG_COPYRIGHT", "TIFFTAG_ARTIST", "TIFFTAG_DATETIME")
+
+logging.getLogger("rasterio").addHandler(logging.NullHandler())
+
+
+@contextmanager
+def gdal(verb: str, name: Path) -> Iterator[Any]:
+    """rasterio, whose errors become refusals of the file."""
+    rasterio = import_extra("rasterio", "geo")
+    warnings.filterwarnings("ignore", category=rasterio.errors.NotGeoreferencedWarning)
+    warnings.filterwarnings("ignore", category=rasterio.errors.NodataShadowWarning)
+    try:
+        with rasterio.Env(GDAL_CACHEMAX=_CACHE_BYTES, GDAL_TIFF_INTERNAL_MASK=True):
+            yield rasterio
+    except (PoolingError, MemoryError):
+        raise
+    except Exception as error:  # each of GDAL's drivers has errors of its own
+        raise cannot(verb, name, error.__cause__ or error) from error
+
+
+@dataclass(frozen=True)
+class _Reader:
+    """Opens the file for each box, since one handle serves only one thread."""
+
+    name: Path
+    path: Path
+    address: str
+    driver: str | None
+    masked: bool
+    nodata: float | None
+    """If GDAL must be asked which cells have it: a float's may be spelt with too few digits."""
+
+    def __call__(self, box: Box) -> Array:
+        require_in_sight("read", self.name, self.path)
+        rows, columns, *bands = box
+        indexes = [band + 1 for band in bands[0]] if bands else 1
+        window = (rows.start, rows.stop), (columns.start, columns.stop)
+        with (
+            gdal("read", self.name) as rasterio,
+            rasterio.open(self.address, driver=self.driver) as file,
+        ):
+            cells = file.read(indexes, window=window)
+            if self.masked:
+                cells = np.ma.MaskedArray(cells, file.read_masks(indexes, window=window) == 0)
+            elif self.nodata is not None:
+                np.copyto(cells, self.nodata, where=file.read_masks(indexes, window=window) == 0)
+        return cells.transpose(1, 2, 0) if bands else cells  # type: ignore[no-any-return]
+
+
+def with_sidecars(stored: Stored, path: Path) -> Stored:
+    """A file that another library reads, with the place, mask and missing value that GDAL finds."""
+    with gdal("read", path) as rasterio, rasterio.open(path.absolute()) as file:
+        meaning = replace(stored.meaning, place=_place(file))
+        lengths = dict(zip(meaning.codes, stored.shape, strict=True))
+        if (lengths.get("Y"), lengths.get("X")) != file.shape:
+            return stored
+        # A PNG's transparent colour has become an alpha already.
+        if not meaning.missing and meaning.alpha_axis is None:
+            nodata = _nodata(file, stored.dtype)
+            meaning = replace(meaning, missing=() if nodata is None else (nodata,))
+        if [flag.name for flag in file.mask_flag_enums[0]] != ["per_dataset"]:
+            return replace(stored, meaning=meaning)
+    read = partial(_read_masked, stored.read, path.absolute(), meaning.codes)
+    return replace(stored, read=read, meaning=replace(meaning, masked=True))
+
+
+def _read_masked(read: BoxReader, path: Path, codes: str, box: Box) -> Array:
+    cells, runs = read(box), dict(zip(codes, box, strict=True))
+    with gdal("read", path) as rasterio, rasterio.open(path) as file:
+        gaps = file.read_masks(1, window=[(runs[c].start, runs[c].stop) for c in "YX"]) == 0
+    gaps = gaps.reshape([len(runs[code]) if code in "YX" else 1 for code in codes])
+    return np.ma.MaskedArray(cells, np.broadcast_to(gaps, cells.shape))
+
+
+def open_raster(path: Path, page: int = 0, bands_last: bool = True) -> Stored:
+    driver = DRIVERS.get(path.suffix.lower(), "GTiff")
+    address = f"GTIFF_DIR:{page + 1}:{path.absolute()}" if page else str(path.absolute())
+    with gdal("read", path) as rasterio, rasterio.open(address, driver=driver) as file:
+        if len(set(file.dtypes)) != 1 or file.dtypes[0].startswith("complex"):
+            raise ValueError(f"its bands are {', '.join(file.dtypes)}: they need one real type")
+        dtype, bands = np.dtype(file.dtypes[0]), (file.count,) * (file.count > 1)
+        flags = [{flag.name for flag in band} for band in file.mask_flag_enums]
+        nodata = _nodata(file, dtype)
+        # An alpha band is read as a band. Any other mask says more than one value could.
+        masked = any(not band & {"all_valid", "alpha"} for band in flags) and (
+            nodata is None or any(band != {"nodata"} for band in flags)
+        )
+        is_vague = nodata is not None and is_float(dtype) and not math.isnan(nodata)
+        reader = _Reader(
+            path, path.absolute(), address, driver, masked, nodata if is_vague else None
+        )
+        meaning = replace(
+            _meaning(file), masked=masked, missing=() if nodata is None else (nodata,)
+        )
+        chunk = (*file.block_shapes[0], *bands)
+        stored = Stored((*file.shape, *bands), dtype, reader, meaning, chunk, picture=True)
+    if bands:
+        stored = replace(stored, fastest_first=(1, 0, 2))
+    if masked and nodata is None and not all("per_dataset" in band for band in flags):
+        # Each band has gaps of its own, which a GeoTIFF's one mask cannot say.
+        stored = declared.mask_as_missing(stored, wider(dtype))
+    stored = replace(stored, shown=shown.of_palette(stored))
+    return stored if bands_last or not bands else stored.transposed([2, 0, 1])
+
+
+def _nodata(file: Any, dtype: DType) -> float | None:
+    """The value that all the bands share, if a cell can hold it exactly."""
+    if len(set(map(repr, file.nodatavals))) == 1 and file.nodata is not None:
+        value = file.nodata
+        if dtype.kind in "iu" and abs(value) > 2**53:  # rasterio has rounded it to a float
+            return next((end for end in finite_range(dtype) if float(end) == value), None)
+        with suppress(PoolingError):
+            return held_by(dtype, "nodata", value)
+    return None
+
+
+def _place(file: Any) -> Place | None:
+    points, crs = file.gcps
+    crs = file.crs or crs
+    place = Place(
+        crs.to_wkt(version="WKT2_2019") if crs else None,
+        None if file.transform.is_identity else file.transform.to_gdal(),
+        tuple((p.row, p.col, p.x, p.y, p.z) for p in points),
+        file.tags(ns="RPC"),
+        crs.linear_units if crs and crs.is_projected else None,
+    )
+    return None if place == Place() else place
+
+
+def _true_tags(tags: dict[str, str]) -> dict[str, str]:
+    return {k: v for k, v in tags.items() if k in _TRUE_TIFF_TAGS or not k.startswith(_UNTRUE_TAGS)}
+
+
+def _meaning(file: Any) -> Meaning:
+    kinds = [kind.name for kind in file.colorinterp]
+    colour = _colour(file, kinds)
+    bands = tuple(
+        Band(file.descriptions[n], file.units[n], kinds[n], _true_tags(file.tags(n + 1)))
+        for n in range(file.count)
+    )
+    packing = tuple(zip(file.scales, file.offsets, strict=True))
+    if len(set(packing)) == 1:
+        packing = () if packing[0] == (1, 0) else packing[:1]
+    units = set(file.units)
+    structure = file.tags(ns="IMAGE_STRUCTURE")
+    style = TiffStyle(
+        "gdal",
+        planes_at=-3 if structure.get("INTERLEAVE") == "BAND" else None,
+        compression=structure.get("COMPRESSION", "none" if file.driver == "GTiff" else "").lower(),
+        predictor=int(structure.get("PREDICTOR", 1)),
+        tile=file.block_shapes[0] if _is_tiled(file) else None,
+        tags=_true_tags(file.tags()),
+    )
+    return Meaning(
+        tuple(map(Dimension, "YXS"[: 2 + (file.count > 1)], ("y", "x", "band"))),
+        packing=packing,
+        attributes={"units": bands[0].unit} if len(units) == 1 and bands[0].unit else {},
+        bands=bands,
+        labels=colour.palette is not None or bands[0].tags.get("LAYER_TYPE") == "thematic",
+        colour=colour,
+        place=_place(file),
+        tiff=style,
+    )
+
+
+def _is_tiled(file: Any) -> bool:
+    rows, columns = file.block_shapes[0]
+    return bool(rows % 16 == columns % 16 == 0 and (columns != file.width or rows == columns))
+
+
+def _colour(file: Any, kinds: list[str]) -> Colour:
+    photometric, palette = _PHOTOMETRICS.get(kinds[0], "minisblack"), None
+    if file.count == 1 and file.dtypes[0] in ("uint8", "uint16"):
+        with suppress(ValueError):  # it has none
+            table = np.zeros((256 ** np.dtype(file.dtypes[0]).itemsize, 4), np.uint16)
+            entries = file.colormap(1)
+            table[list(entries)] = list(entries.values())
+            photometric, palette = "palette", table[:, :3].T * 257
+    if palette is None and (photometric == "palette" or file.count < 3):
+        photometric = "minisblack"
+    count = file.count - {"rgb": 3, "separated": 4}.get(photometric, 1)
+    extras = tuple(2 if kind == "alpha" else 0 for kind in kinds[file.count - count :])
+    if file.tags(file.count, ns="IMAGE_STRUCTURE").get("ALPHA") == "PREMULTIPLIED":
+        extras = (*extras[:-1], 1)
+    return Colour(photometric, file.count, extras or None, palette)

@@ -1,0 +1,1 @@
+"""`poolsmith run`: one operator, from files to files."""
