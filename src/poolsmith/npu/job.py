@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from poolsmith.core.dtypes import Shape
 from poolsmith.core.errors import PoolingError
-from poolsmith.core.operations import Fractional, Mask, Operation, Unmask
+from poolsmith.core.operations import Fractional, Mask, Operation, Unmask, require_plain_windows
 from poolsmith.core.pool import Pool, Spec
 from poolsmith.core.reductions import Max, Mean
 from poolsmith.core.windows import Sliding, Windows, ceil_div, sliding
@@ -87,6 +87,7 @@ def job_of(operation: Operation, chip: Chip) -> Job:
 
 
 def _supported(operation: Operation) -> Pool | Mask | Unmask:
+    require_plain_windows(operation, "the chip")
     if isinstance(operation, Mask):
         check_ranks(operation.pool)
     elif isinstance(operation, Pool):

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from poolsmith.core import checks
 from poolsmith.core.dtypes import Shape
 from poolsmith.core.errors import NoExactAnswerError, PoolingError
-from poolsmith.core.operations import Gradient, Operation, Unpool
+from poolsmith.core.operations import Gradient, Operation, Unpool, require_plain_windows
 from poolsmith.core.pool import Numbering, Pool
 from poolsmith.rewrite.dynamic import DynamicLengths
 from poolsmith.rewrite.fusing import fused
@@ -83,6 +83,7 @@ def lower(
     most = MOST_STEPS if max_steps is None else checks.integer("max_steps", max_steps, 1)
     if 0 in (*operation.inputs[0].shape, *operation.outputs[0].shape):
         raise PoolingError(f"shape={operation.inputs[0].shape}: there are no cells to lower for")
+    require_plain_windows(operation, "targets and their rewrites")
     if not isinstance(operation, Pool | Unpool | Gradient):
         raise NoExactAnswerError(
             "only pools, unpooling by indices and a max pool's gradient can be lowered"

@@ -2,7 +2,8 @@
 
 from collections.abc import Sequence
 
-from poolsmith.core.operations import Gradient, Operation, Unpool
+from poolsmith.core.errors import PoolingError
+from poolsmith.core.operations import Gradient, Operation, Unpool, require_plain_windows
 from poolsmith.core.pool import Pool, Spec
 from poolsmith.core.reductions import Max, Mean, Norm
 from poolsmith.rewrite.grade import Grade
@@ -33,6 +34,10 @@ def prove(operation: Operation, graph: Graph) -> Grade:
 
 
 def _require_known(operation: Operation, graph: Graph) -> None:
+    try:
+        require_plain_windows(operation, "the prover")
+    except PoolingError as error:
+        raise UndecidedError(str(error)) from error
     steps = [step.reduction for step in graph.steps if isinstance(step, PoolStep)]
     for reduction in [operation.reduction, *steps] if isinstance(operation, Pool) else steps:
         if type(reduction) not in (Max, Mean, Norm):
