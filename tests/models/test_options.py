@@ -2,6 +2,7 @@
 
 import json
 import sys
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -17,6 +18,8 @@ from poolsmith.rewrite import load_target
 from tests.models.onnx.onnx_tools import assert_same, normal, ort, save, statuses
 from tests.models.tflite import tflite_tools as tools
 from tests.models.tflite.tflite_tools import AVERAGE, MAX, Case
+from tests.vendors.seeded_pools import Case as Pool
+from tests.vendors.seeded_pools import model_of
 
 NET = """g (float[N,2,24,24] x) => (float[N,2,24,24] y, float[N,2,1,1] z) {
     [spp] y = MaxPool<kernel_shape=[13,13], pads=[6,6,6,6]>(x)
@@ -206,3 +209,60 @@ def test_a_judge_that_fails_is_never_a_pass(script, cause, tmp_path, out, monkey
     with pytest.raises(PoolingError, match=cause):
         legalize(path, "ethos-u55", out, judge=python)
     assert not out.exists()
+
+
+@pytest.mark.parametrize("victim", ["x.npy", "small.toml", "in.onnx", "link"])
+def test_no_input_is_overwritten(victim, net, small, tmp_path):
+    np.save(data := tmp_path / "x.npy", normal(1, 2, 24, 24))
+    (tmp_path / "link").symlink_to(data)
+    before = (tmp_path / victim).read_bytes()
+    with pytest.raises(PoolingError, match="which is kept"):
+        legalize(net, small, tmp_path / victim, verify=True, data=data)
+    assert (tmp_path / victim).read_bytes() == before
+
+
+@pytest.mark.parametrize(
+    ("kind", "last", "fault"),
+    [
+        ("seq(float[?,?,?,?])", "z = SequenceConstruct(y, y)", None),
+        ("float[?,?,?,?]", "a = Abs(y) n = Neg(a) z = Log(n)", "'z' has no finite number"),
+        ("string[?,?,?,?]", "z = Cast<to=8>(y)", "'z' has no finite number"),
+    ],
+)
+def test_verify_needs_numbers_in_every_output(kind, last, fault, tmp_path, small, out):
+    text = f"""g (float[1,2,12,12] x) => (float[1,2,4,4] y, {kind} z) {{
+        y = MaxPool<kernel_shape=[9,9]>(x) {last} }}"""
+    report = legalize(save(tmp_path, text), small, out, verify=True)
+    assert report["ok"] == (fault is None)
+    assert [output["compared"] for output in report["verify"]["outputs"]] == [
+        32,
+        0 if fault else 64,
+    ]
+    assert fault is None or fault in report["verify"]["fault"]
+
+
+@pytest.mark.parametrize("name", ["x.npy", "x.npz"])
+def test_damaged_data_is_refused(name, net, small, out, tmp_path):
+    write, data = np.save if name == "x.npy" else np.savez_compressed, tmp_path / name
+    write(data, normal(1, 2, 24, 24))
+    data.write_bytes(data.read_bytes()[:60] + b"\xff" * 30 + data.read_bytes()[90:])
+    with pytest.raises(PoolingError, match="it is damaged"):
+        legalize(net, small, out, verify=True, data=data)
+
+
+@pytest.mark.parametrize("judge", ["./python", Path("python")])
+def test_a_judge_in_the_current_folder_is_the_one_that_runs(judge, net, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("python").write_text("#!/bin/sh\necho 'this one ran' >&2\n")
+    Path("python").chmod(0o700)
+    with pytest.raises(PoolingError, match="this one ran"):
+        check(net, "qnn-htp", judge=judge)
+
+
+def test_weights_land_beside_the_file_that_the_output_links_to(tmp_path, small):
+    model = model_of(Pool("MaxPool", [1, 8, 12, 12], {"kernel_shape": [9, 9]}))
+    onnx.save(model, path := tmp_path / "m.onnx", save_as_external_data=True, size_threshold=0)
+    (tmp_path / "models").mkdir()
+    (link := tmp_path / "link.onnx").symlink_to("models/real.onnx")
+    assert legalize(path, small, link, verify=True)["ok"]
+    assert_same(path, tmp_path / "models/real.onnx", normal(1, 8, 12, 12))

@@ -36,7 +36,7 @@ def is_owed_a_rewrite(pool, target):
         return False
     if pool.numbering and target.name == "timvx":
         return all(w.taps(0).step == 1 for w in pool.windows)
-    if "pad" not in target.steps:
+    if target.judge and target.judge.compiler == "rknn":
         plain = (
             len(pool.shape) == 4 and pool.axes == (2, 3) and not isinstance(pool.reduction, Norm)
         )

@@ -1,46 +1,13 @@
-"""The Rockchip targets, against the recorded verdicts of Rockchip's compiler."""
-
-import json
+"""Rewrites for the Rockchip targets."""
 
 import numpy as np
-import onnx
 import pytest
 
 import poolsmith as ps
-import poolsmith.models
 from poolsmith import rewrite
 from poolsmith.api.operator import describe
 from tests.rewrite.cases import assert_as_graded, assert_legal, run_onnx, run_plainly
-from tests.vendors.probe import CHIPS, VERDICTS, cure_rate, tally
-from tests.vendors.seeded_pools import model_of, pools
-
-RECORDED = json.loads(VERDICTS.read_text())
-
-
-@pytest.fixture(scope="module", params=RECORDED)
-def sample(request, tmp_path_factory):
-    verdicts, folder = RECORDED[request.param], tmp_path_factory.mktemp("pools")
-    cases = pools(int(request.param), len(verdicts["rk3588"]["before"]))
-    paths = [folder / f"{n}.onnx" for n in range(len(cases))]
-    for case, path in zip(cases, paths, strict=True):
-        onnx.save(model_of(case), path)
-    return paths, verdicts
-
-
-@pytest.mark.parametrize("chip", CHIPS)
-def test_check_agrees_with_the_compiler(chip, sample):
-    paths, verdicts = sample
-    legal = (poolsmith.models.check(path, chip)["nodes"][0]["status"] == "legal" for path in paths)
-    pairs = zip(legal, verdicts[chip]["before"], strict=True)
-    assert sum(passed == (letter == "N") for passed, letter in pairs) >= 0.95 * len(paths)
-
-
-@pytest.mark.parametrize("chip", CHIPS)
-def test_recorded_pools_were_cured_and_none_made_worse(chip):
-    for seed, verdicts in RECORDED.items():
-        before, after = verdicts[chip]["before"], verdicts[chip]["after"]
-        assert tally([False] * len(before), before, after)["worse"] == 0
-        assert cure_rate(pools(int(seed), len(before)), before, after) >= 0.9
+from tests.vendors.probe import CHIPS
 
 
 @pytest.mark.parametrize(

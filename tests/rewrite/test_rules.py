@@ -20,11 +20,13 @@ from tests.rewrite.cases import (
     assert_as_graded,
     assert_legal,
     random_input,
+    run_onnx,
     run_plainly,
     tflite_pool,
 )
 
 SAME, ROUNDED = "same bytes", "same up to float rounding"
+OFF_BY_ONE = "off by at most 1 integer step"
 IMAGE, NHWC, VOLUME = (1, 2, 8, 8), (1, 18, 18, 2), (2, 3, 5, 7, 7)
 VALID_MEAN = "avg_pool(3, 1, 1, count_include_pad=False)"
 EMPTY = "paddle.pool2d(pooling_type='avg', ksize=[1, 1], strides=[2, 2], ceil_mode=True)"
@@ -40,6 +42,7 @@ CASES = [
     ("explicit padding", "ethos-u55", tflite_pool("MAX", 5, 4), (1, 6, 6, 2), "int8", SAME, 2),
     ("channels as rows", "rk3588", "global_max_pool(axis=1)", (1, 10, 4, 16), "int8", SAME, 3),
     ("channels as rows", "ethos-u55", "global_avg_pool(axis=3)", NHWC, "int8", SAME, 3),
+    ("channels by convolution", "rk3566", "global_avg_pool(axis=1)", IMAGE, "int8", SAME, 1),
     ("channels by halves", "rk3566", "global_max_pool(axis=1)", (1, 7, 4, 4), "float32", SAME, 9),
     ("constant map", STRICT, VALID_MEAN, IMAGE, "float32", ROUNDED, 2),
     ("constant map", "portable", "avg_pool(2, divisor=3)", IMAGE, "float32", ROUNDED, 2),
@@ -102,6 +105,8 @@ CASES = [
     ("cascade", STRICT, "max_pool(13, 1, 6)", (1, 2, 19, 19), "float32", SAME, 2),
     ("cascade", STRICT, "avg_pool(14)", (1, 2, 28, 28), "float32", ROUNDED, 2),
     ("weighted halves", STRICT, "avg_pool((11, 2), 1)", (1, 2, 20, 6), "float32", ROUNDED, 9),
+    ("blended halves", "rv1106", "avg_pool(17, 1)", (1, 2, 40, 40), "int8", OFF_BY_ONE, 13),
+    ("blended halves", "rv1106", "avg_pool((28, 19), 1)", (1, 2, 60, 40), "uint8", OFF_BY_ONE, 13),
     ("subsample", "rk3566", "avg_pool(3, 18)", (1, 8, 111, 111), "float32", ROUNDED, 2),
     ("picked cells", "rk3566", "max_pool((1, 11))", (1, 8, 4, 220), "float32", SAME, 7),
     ("picked cells", "rk3566", "max_pool((11, 1))", (1, 3, 66, 4), "float32", SAME, 8),
@@ -119,7 +124,7 @@ CASES = [
 @pytest.mark.parametrize(("rule", "target", "text", "shape", "dtype", "grade", "steps"), CASES)
 def test_rule(rule, target, text, shape, dtype, grade, steps):
     op = ps.parse(text)
-    graph = op.lower(target, shape, dtype=dtype)
+    graph = op.lower(target, shape, dtype=dtype, allow_error=1)
     assert rule in graph.rules
     assert str(graph.grade) == grade
     assert len(graph.nodes) <= steps
@@ -294,6 +299,7 @@ def test_no_pad_is_left_where_a_compiler_would_fold_it_past_a_limit():
 MENDED = {
     "reduction": ('allow = "average"', "lp_pool(2, 2)"),
     "norm": ('allow = "rms"', "lp_pool(2, 2)"),
+    "p": ("max = 2", "lp_pool(3, 2)"),
     "rank": ("max = 2", "max_pool(2, axis=(1, 2, 3))"),
     "batch": ("max = 1", "max_pool(2)"),
     "size": ("max = 5", "global_avg_pool()"),
@@ -313,6 +319,7 @@ MENDED = {
     "adaptive": ("allow = false", "adaptive_max_pool(3)"),
     "global": ("allow = false", "global_max_pool()"),
     "rknn_stride": ("max = 7", "max_pool(2, 9)"),
+    "rknn_convolution": ("max = 7", "max_pool(2, 16)"),
     "rknn_pad": ("allow = false", "max_pool(10, ceil_mode=True)"),
     "rknn_gather": ("allow = false", "max_pool(1, (1, 2))"),
     "rknn_overrun": ("allow = false", "max_pool(7, 1)"),
@@ -321,7 +328,7 @@ MENDED = {
 RESPELLED = {
     "ceil", "overhang", "rknn_ceil", "auto_pad", "excluded_padding", "default_strides", "pad_ahead",
     "as_reduction", "storage_order", "global_lp_opset", "in_rewrite", "across_channels", "minimum",
-    "thinnest",
+    "thinnest", "plane", "plane_alignment",
 }  # fmt: skip
 
 
@@ -360,3 +367,24 @@ def test_onnx_cannot_spell_an_average_by_a_rounded_reciprocal():
     graph = op.lower("tosa-8k", (1, 255, 255, 1), dtype="int16")
     with pytest.raises(ps.PoolingError, match="rounded reciprocal"):
         graph.to_onnx()
+
+
+SCALES = {"input_quant": ps.Quant(0.25, 7), "output_quant": ps.Quant(0.125, -2)}
+
+
+@pytest.mark.parametrize(
+    ("text", "shape", "dtype", "scales"),
+    [
+        ("global_avg_pool(axis=1)", (2, 6, 5, 7), "float32", {}),
+        ("global_avg_pool(axis=1)", (2, 6, 5, 7), "uint8", {}),
+        ("global_avg_pool(axis=1)", (2, 7, 5, 7), "int8", SCALES),
+        ("avg_pool(17, 1)", (1, 2, 40, 40), "int8", {}),
+        ("avg_pool(17, 1)", (1, 2, 40, 40), "int8", SCALES),
+    ],
+)
+def test_onnx_runtime_runs_convolutions_and_blends(text, shape, dtype, scales):
+    op = ps.parse(text)
+    graph = op.lower("rv1106", shape, dtype=dtype, allow_error=3, **scales)
+    assert {"convolution", "blend"} & {step.kind for step in graph.steps}
+    x = random_input(np.random.default_rng(0), graph.inputs[0])
+    assert_as_graded(graph.grade, run_onnx(graph.to_onnx(), x), [op.reference(x, **scales)])

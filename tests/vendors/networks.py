@@ -1,10 +1,9 @@
-"""The parts of well-known networks whose pools trouble an NPU, as PyTorch exports them."""
+"""The parts of well-known networks whose pools trouble an NPU, exported by default."""
 
-import io
+import logging
 import warnings
 from functools import partial
 
-import onnx
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -40,19 +39,38 @@ class Pyramid(nn.Module):
         return self.head(torch.cat([x, *levels], 1))
 
 
-class Cbam(nn.Module):
-    """Without its maximum over the channels, which is no pool and runs on the CPU."""
+class CbamBlock(nn.Module):
+    """A residual block, with attention to its channels and then to its cells."""
 
-    def __init__(self):
+    def __init__(self, channels):
         super().__init__()
-        self.stem, self.spatial = nn.Conv2d(8, 64, 1), nn.Conv2d(1, 1, 7, padding=3)
-        self.mlp = nn.Sequential(nn.Conv2d(64, 8, 1), nn.ReLU(), nn.Conv2d(8, 64, 1))
+        self.body = nn.Sequential(
+            *_convolved(channels, channels), *_convolved(channels, channels)[:2]
+        )
+        narrow = channels // 8
+        self.mlp = nn.Sequential(
+            nn.Conv2d(channels, narrow, 1), nn.ReLU(), nn.Conv2d(narrow, channels, 1)
+        )
+        self.spatial = nn.Conv2d(2, 1, 7, padding=3)
 
     def forward(self, x):
-        x = self.stem(x)
-        mean, peak = x.mean((2, 3), keepdim=True), x.amax((2, 3), keepdim=True)
-        x = x * (self.mlp(mean) + self.mlp(peak)).sigmoid()
-        return x * self.spatial(x.mean(1, keepdim=True)).sigmoid()
+        y = self.body(x)
+        mean, peak = F.adaptive_avg_pool2d(y, 1), y.amax((2, 3), keepdim=True)
+        y = y * (self.mlp(mean) + self.mlp(peak)).sigmoid()
+        both = torch.cat([y.mean(1, keepdim=True), y.max(1, keepdim=True)[0]], 1)
+        return (x + y * self.spatial(both).sigmoid()).relu()
+
+
+def _convolved(channels, into, stride=1):
+    return nn.Conv2d(channels, into, 3, stride, 1), nn.BatchNorm2d(into), nn.ReLU()
+
+
+def _resnet():
+    stem = (*_convolved(3, 64, 2), nn.MaxPool2d(3, 2, 1), CbamBlock(64))
+    stages = [(*_convolved(c, 2 * c, 2), CbamBlock(2 * c)) for c in (64, 128)]
+    # With 1000 classes, Rockchip's compiler puts a reshape of the quantised Linear on the CPU.
+    head = (nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(256, 1024))
+    return nn.Sequential(*stem, *(layer for stage in stages for layer in stage), *head)
 
 
 def _audio():
@@ -77,13 +95,10 @@ def _spp():
 
 def _exported(make, shape):
     torch.manual_seed(0)
-    file = io.BytesIO()
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
-        torch.onnx.export(
-            make().eval(), (torch.zeros(shape),), file, dynamo=False, opset_version=17
-        )
-    return onnx.load_from_string(file.getvalue())
+        return torch.onnx.export(make().eval(), (torch.zeros(shape),), verbose=False).model_proto
 
 
 NETWORKS = {
@@ -92,6 +107,6 @@ NETWORKS = {
     "PSP head, 60x60": partial(_exported, _psp, (1, 8, 60, 60)),
     "PSP head, 90x90": partial(_exported, _psp, (1, 8, 90, 90)),
     "YOLO's SPP": partial(_exported, _spp, (1, 8, 20, 20)),
-    "CBAM": partial(_exported, Cbam, (1, 8, 56, 56)),
+    "ResNet with CBAM": partial(_exported, _resnet, (1, 3, 224, 224)),
     "audio, 16,000 samples": partial(_exported, _audio, (1, 1, 16000)),
 }

@@ -16,4 +16,4 @@ $(RKNN)/.installed: | $(VENV)/.dev
 	touch $@
 
 rknn: $(RKNN)/.installed
-	$(BIN)/python -m tests.vendors.probe $(RKNN)/bin/python
+	$(BIN)/python -m tests.vendors.probe $(RKNN)/bin/python rk3588 rk3576 rk3566 rk3568 rv1106

@@ -92,7 +92,7 @@ def legalize(
     report = _report(source, model, chip, options, verdicts, output=str(destination))
     if verification:
         same_bytes = all(map(_keeps_bytes, verdicts)) and not model.remarks(chip)
-        report["verify"] = verification.report(destination, same_bytes=same_bytes)
+        report["verify"] = verification.report(destination.resolve(), same_bytes=same_bytes)
         report["ok"] &= report["verify"]["fault"] is None
         if reading == "spec" and any(verdict.disputed for verdict in verdicts):
             report["notes"].append(

@@ -142,5 +142,5 @@ def _is_legal(graph: Graph, target: Target) -> bool:
     return not any(broken_by_steps(graph, target)) and not any(
         check(step.describe(graph.specs[inputs[0]]), target, Written(step.pads))
         for step, inputs, _ in graph.nodes
-        if isinstance(step, steps.PoolStep)
+        if isinstance(step, steps.PoolStep) and step.kind == steps.PoolStep.kind
     )

@@ -11,6 +11,7 @@ from poolsmith.core.pool import Pool
 from poolsmith.core.reductions import Max, Mean, Norm
 from poolsmith.core.windows import Sliding, same_pads
 from poolsmith.rewrite.rknn import (
+    convolution_strides,
     is_gather,
     loses_a_window,
     overruns,
@@ -91,6 +92,9 @@ class PoolMeasures:
         is_vector = self.is_global() and not self.written.across_channels
         return math.gcd(1024, self.channels()) if is_vector else 1
 
+    def plane(self) -> int | None:
+        return self.channels() if self.written.across_channels else None
+
     def padding(self) -> str:
         if not self.padded:
             return "none"
@@ -156,6 +160,11 @@ class PoolMeasures:
         may_fold = not (self.padded or any(map(any, self.pads)) or self.written.in_rewrite)
         return stride_left(self.pool, self.sliding, may_fold=may_fold)
 
+    def rknn_convolution(self) -> int | None:
+        if self.rknn_stride() is None:
+            return None
+        return max(convolution_strides(self.pool, self.sliding), default=1)
+
     def rknn_ceil(self) -> bool:
         overhangs = self.overhangs()
         return (
@@ -217,6 +226,10 @@ MEASURES: dict[str, Measure[PoolMeasures]] = {
         "the reduction", lambda s: _REDUCTIONS[type(s.pool.reduction)], (*_REDUCTIONS.values(),)
     ),
     "norm": Measure("the kind of norm", PoolMeasures.norm, ("plain", "rms", "other")),
+    "p": Measure(
+        "the norm's exponent",
+        lambda s: math.ceil(s.pool.reduction.p) if isinstance(s.pool.reduction, Norm) else None,
+    ),
     "dtype": Measure(
         "the dtype",
         lambda s: s.dtype.name,
@@ -276,6 +289,9 @@ MEASURES: dict[str, Measure[PoolMeasures]] = {
     "rknn_stride": Measure(
         "the part of the stride that Rockchip's compiler cannot split", PoolMeasures.rknn_stride
     ),
+    "rknn_convolution": Measure(
+        "the stride that Rockchip's compiler gives a convolution", PoolMeasures.rknn_convolution
+    ),
     "rknn_overrun": Measure(
         "a width that corrupts Rockchip's compiler", lambda s: s.of_chain(overruns), FLAG
     ),
@@ -323,6 +339,11 @@ MEASURES: dict[str, Measure[PoolMeasures]] = {
         "writing a pool as a Reduce operator", lambda s: s.written.as_reduction, FLAG
     ),
     "across_channels": Measure("pooling the channels", lambda s: s.written.across_channels, FLAG),
+    "plane": Measure("the area of the planes that are merged", PoolMeasures.plane),
+    "plane_alignment": Measure(
+        "the power of two that divides the area of the planes that are merged",
+        lambda s: (area := s.plane()) and math.gcd(1024, area),
+    ),
     "minimum": Measure("a minimum", lambda s: s.written.minimum, FLAG),
     "channels_last": Measure(
         "having the channels last",

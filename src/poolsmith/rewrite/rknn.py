@@ -31,15 +31,20 @@ def stride_left(pool: Pool, windows: Sequence[Sliding], *, may_fold: bool) -> in
 
     An average `may_fold` its windows into the channels if it has no pads, and no steps round it.
     """
+    if may_fold and pool.reduction.sums:
+        channels = pool.shape[1 if pool.axes[0] == 2 else -1]
+        if _become_channels(windows, channels):
+            return 1
+    return max(map(_odd_part, convolution_strides(pool, windows)), default=1)
+
+
+def convolution_strides(pool: Pool, windows: Sequence[Sliding]) -> list[int]:
+    """The strides that convolutions take, before any is split into its factors."""
     if pool.reduction.selects:
         splits = zip(windows, _shares(windows), strict=True)
         pairs = [(w.stride // first, first // last) for w, (first, last) in splits if not _fills(w)]
-        strides = list(itertools.chain(*pairs))
-    elif may_fold and _become_channels(windows, pool.shape[1 if pool.axes[0] == 2 else -1]):
-        strides = []
-    else:
-        strides = [w.stride for w in windows if not _fills(w)]
-    return max(map(_odd_part, strides), default=1)
+        return list(itertools.chain(*pairs))
+    return [w.stride for w in windows if not _fills(w)]
 
 
 def loses_a_window(windows: Sequence[Sliding], overhangs: Sequence[int]) -> bool:
@@ -84,8 +89,12 @@ def _odd_part(stride: int) -> int:
 
 
 def pad_reaches_kernel(windows: Sequence[Sliding]) -> bool:
-    """Whether the last pool of a maximum's chain is left with a pad as large as its kernel."""
+    """Whether the last pool of a maximum's chain is left with a pad that it cannot take."""
     *earlier, last = _chain(windows)
+    if any(
+        link.pads[0] != link.pads[1] and link.size + link.pads[0] < link.kernel for link in last
+    ):
+        return True
     return bool(earlier) and any(max(link.pads) >= link.kernel for link in last)
 
 

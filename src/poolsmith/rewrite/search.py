@@ -14,7 +14,7 @@ from poolsmith.rewrite.rules import NAMES, rules_for
 from poolsmith.rewrite.rules.layouts import has_batch_and_channels
 from poolsmith.rewrite.rules.proposal import BrokenLimits, Pending, rounds, slidings
 from poolsmith.rewrite.rules.sampling import strides_by_pools
-from poolsmith.rewrite.steps import Pad, PadPairs, PoolStep, Reshape, Step, permission
+from poolsmith.rewrite.steps import Blend, Pad, PadPairs, PoolStep, Reshape, Step, permission
 from poolsmith.rewrite.target import STEP_COST, Target, Violation, broken_by_steps, check
 
 MOST_STEPS = 20_000
@@ -46,7 +46,7 @@ def spelled(pool: Pool) -> PoolStep | None:
     if divisor == "padded":
         return None
     given = pool.divisor
-    if not pool.reduction.divides or (divisor != "constant" and measures.norm() != "plain"):
+    if not pool.reduction.divides or (divisor != "constant" and measures.norm() is None):
         given = None
     return PoolStep(
         pool.axes,
@@ -199,7 +199,7 @@ class Search:
         for step, inputs, outputs in sketch.nodes:
             if cost >= budget or steps > MOST_STEPS:
                 break
-            added, count = 0, 1
+            added, count = int(isinstance(step, Blend)), 1
             if isinstance(step, Pending):
                 least = self._launch + _floor(step)
                 ahead = pad_ahead if inputs == (0,) else None
@@ -228,7 +228,7 @@ class Search:
         return not (self._target.limits_steps and any(broken_by_steps(fused(sketch), self._target)))
 
     def _runs(self, step: Step) -> bool:
-        listed = isinstance(step, PoolStep) or permission(step) in self._target.steps
+        listed = step.kind == PoolStep.kind or permission(step) in self._target.steps
         return listed and self._admits(step)
 
 

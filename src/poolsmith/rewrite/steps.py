@@ -16,7 +16,7 @@ from poolsmith.core.finish import along
 from poolsmith.core.operations import Unpool
 from poolsmith.core.pool import Numbering, Pool, Spec, resized
 from poolsmith.core.quant import Rounding
-from poolsmith.core.reductions import Max, Reduction
+from poolsmith.core.reductions import Max, Mean, Reduction
 from poolsmith.core.windows import sliding
 
 PadPairs = tuple[tuple[int, int], ...]
@@ -92,6 +92,13 @@ class PoolStep(Step):
 
     def run(self, x: Array, /, *others: Array) -> tuple[Array, ...]:
         return kernels.run(self.describe(Spec(x.shape, x.dtype)), x)
+
+
+@dataclass(frozen=True)
+class ChannelMean(PoolStep):
+    """The mean of all of axis 1, as a 1x1 convolution: no cell has to move."""
+
+    kind = "convolution"
 
 
 @dataclass(frozen=True)
@@ -237,6 +244,21 @@ class Add(_CellByCell):
 
 
 @dataclass(frozen=True)
+class Blend(_CellByCell):
+    """Integers: the weighted mean of two inputs, rounded once."""
+
+    kind = "blend"
+    weights: tuple[int, int]
+    rounding: Rounding
+
+    def run(self, x: Array, /, *others: Array) -> tuple[Array, ...]:
+        cells = np.repeat(np.stack((x, *others), -1), self.weights, -1)
+        whole = sliding(cells.shape[-1], cells.shape[-1])
+        mean = Pool(cells.shape, x.dtype, (x.ndim,), (whole,), Mean(), rounding=self.rounding)
+        return (kernels.run(mean, cells)[0][..., 0],)
+
+
+@dataclass(frozen=True)
 class Maximum(_CellByCell):
     """The largest of its inputs, with the reduction's treatment of NaN."""
 
@@ -306,7 +328,7 @@ class Scatter(Step):
 _OTHERS = (Pad, Slice, Concat, Reshape, Transpose, Scale, Power, Cast, Scatter)
 USUAL_STEPS = (*(step.kind for step in _OTHERS), "subsample")
 """Those of a target whose file does not list its own."""
-OTHER_STEPS = (*USUAL_STEPS, Add.kind, Maximum.kind, Gather.kind)
+OTHER_STEPS = (*USUAL_STEPS, Add.kind, Blend.kind, Maximum.kind, Gather.kind, ChannelMean.kind)
 
 
 def permission(step: Step) -> str:

@@ -10,7 +10,7 @@ from poolsmith.core.quant import Quant, Rounding
 from poolsmith.rewrite.graph import Graph
 from poolsmith.rewrite.onnx.nodes import emit_onnx
 from poolsmith.rewrite.onnx.ops import TYPE_CODES, Ops
-from poolsmith.rewrite.steps import PoolStep
+from poolsmith.rewrite.steps import Blend, PoolStep
 
 if TYPE_CHECKING:
     from onnx import ModelProto
@@ -81,6 +81,9 @@ def _linear_quant(graph: Graph) -> tuple[Quant, Quant] | None:
         return None
     source, result = graph.quant
     linear = {Rounding.between(source, other, "even") for other in (source, result)}
+    blends = [step for step in graph.steps if isinstance(step, Blend)]
+    if any(step.rounding not in linear for step in blends):
+        return None
     agrees = (
         pool.rounding in linear
         or (pool.reduction.selects and source == result and pool.rounding.keeps_codes)

@@ -1,13 +1,12 @@
 """A graph's steps as standard ONNX operators, at any opset from 7, for any graph builder."""
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import Any, Generic
 
 import numpy as np
 
-from poolsmith.core.dtypes import DType, finite_range, is_bfloat16, is_float
+from poolsmith.core.dtypes import DType, Shape, finite_range, is_bfloat16, is_float
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.quant import Quant, Rounding
 from poolsmith.core.reductions import Max, Mean, Norm
@@ -85,7 +84,13 @@ class _Emitter(Generic[V]):
                 return [ops.times(x, step.constant(), dtype)]
             case steps.Add() | steps.Maximum():
                 name = "Add" if isinstance(step, steps.Add) else "Max"
-                return [functools.reduce(functools.partial(ops, name), others, x)]
+                for other in others[:-1]:
+                    x = ops(name, x, other)
+                    if self._quant:  # or a compiler would leave the integers
+                        x = ops.requantised(x, self._scale(node.inputs[0]), self._dtype)
+                return [ops(name, x, others[-1])]
+            case steps.Blend():
+                return [self._blend(step, node, (x, *others))]
             case steps.Power():
                 odd = step.absolute and step.p % 2 != 0
                 return [ops.power(ops("Abs", x) if odd else x, step.exponent, dtype)]
@@ -98,6 +103,25 @@ class _Emitter(Generic[V]):
         indices = others[0] if wide else ops.cast(others[0], np.dtype("int64"))
         return [ops.scatter(base, indices, x, len(signature) - 1, add=step.add)]
 
+    def _blend(self, step: steps.Blend, node: Node, parts: Sequence[V]) -> V:
+        ops, dtype, total = self._ops, self._held(node.outputs[0]), sum(step.weights)
+        if not self._quant:
+            zero = ops.constant(step.rounding.input_zero, dtype)
+            pairs = zip(parts, step.weights, strict=True)
+            terms = (ops("Mul", ops("Sub", x, zero), ops.constant(w, dtype)) for x, w in pairs)
+            mean = ops("Div", ops("Add", *terms), ops.constant(total, dtype))
+            return ops.clip(
+                self._rounded(mean, step.rounding, dtype), finite_range(self._dtype), dtype
+            )
+        source, shares = self._scale(node.inputs[0]), []
+        for x, weight in zip(parts, step.weights, strict=True):
+            # The product's scale shrinks with it, so that its codes stay as they are.
+            share, one = weight / total, ops.constant([1], self._dtype)
+            factor = ops("DequantizeLinear", one, *ops.scales(Quant(share), self._dtype))
+            scaled = Quant(source.scale * share, source.zero_point)
+            shares.append(ops.requantised(ops("Mul", x, factor), scaled, self._dtype))
+        return ops("Add", *shares)
+
     def _pool(self, step: steps.PoolStep, node: Node, x: V) -> Sequence[V]:
         ops, source, made = self._ops, node.inputs[0], node.outputs[0]
         if step.rounding.reciprocal:
@@ -107,7 +131,7 @@ class _Emitter(Generic[V]):
         rounds = codes and not (step.reduction.selects and step.rounding.keeps_codes)
         if rounds and step.rounding.input_zero:
             x = ops("Sub", x, ops.constant(step.rounding.input_zero, dtype))
-        channels_last = step.axes[0] == 1
+        channels_last = step.axes[0] == 1 and not isinstance(step, steps.ChannelMean)
         if channels_last:
             x = ops("Transpose", x, perm=[0, rank - 1, *step.axes])
         y, *indices = self._bare_pool(step, x, source, dtype)
@@ -124,6 +148,8 @@ class _Emitter(Generic[V]):
     def _bare_pool(self, step: steps.PoolStep, x: V, source: int, dtype: DType) -> Sequence[V]:
         """The one pooling operator, channels first, and the factor for a given divisor."""
         ops, reduction = self._ops, step.reduction
+        if isinstance(step, steps.ChannelMean):
+            return [self._convolved(x, self._graph.specs[source].shape, dtype)]
         name = reduction.pick("ONNX", _OPERATORS)
         attributes: dict[str, Any] = {}
         if isinstance(reduction, Norm):
@@ -143,6 +169,18 @@ class _Emitter(Generic[V]):
         if name == "AveragePool" and isinstance(step.divisor, int):
             return [ops.times(results[0], np.array(math.prod(step.kernel) / step.divisor), dtype)]
         return results
+
+    def _convolved(self, x: V, shape: Shape, dtype: DType) -> V:
+        ops, count, kernel = self._ops, shape[1], [1] * len(shape[2:])
+        ones = np.ones((1, count, *kernel))
+        if self._quant:
+            scales = ops.scales(Quant(1 / count), np.dtype("int8"))
+            weights = ops("DequantizeLinear", ops.constant(ones, "int8"), *scales)
+            return ops("Conv", x, weights, kernel_shape=kernel)
+        if is_float(self._dtype):
+            return ops("Conv", x, ops.constant(ones / count, dtype), kernel_shape=kernel)
+        total = ops("Conv", x, ops.constant(ones, dtype), kernel_shape=kernel)
+        return ops("Div", total, ops.constant(count, dtype))  # so that a tie stays one
 
     def _rounded(self, y: V, how: Rounding, dtype: DType) -> V:
         ops = self._ops
@@ -201,5 +239,6 @@ def _carrier(graph: Graph, opset: int) -> DType:
     if dtype.itemsize == 8:
         raise PoolingError(f"dtype {dtype} cannot be pooled exactly in ONNX")
     low, high = finite_range(dtype)
-    largest = (high - low) * max((math.prod(pool.kernel) for pool in sums), default=1)
+    counts = [sum(step.weights) for step in graph.steps if isinstance(step, steps.Blend)]
+    largest = (high - low) * max([1, *counts, *(math.prod(pool.kernel) for pool in sums)])
     return _FLOAT32 if largest < 2**24 else _FLOAT64

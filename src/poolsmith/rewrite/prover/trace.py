@@ -1,6 +1,7 @@
 """Following a graph's steps: which cells reach each position, and what is done to them."""
 
 import functools
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -32,6 +33,13 @@ class Rounded(NamedTuple):
 
     how: Rounding
     gain: Fraction
+    slack: Fraction = Fraction(1, 2)
+    """The most that it moves a value whose scale it keeps."""
+
+
+def _slack(divisor: int) -> Fraction:
+    """A mean of an odd number of integers is never a tie."""
+    return Fraction(divisor // 2, divisor)
 
 
 class Constant(NamedTuple):
@@ -119,9 +127,17 @@ def followed(step: steps.Step, inputs: Sequence[Trace], output: Spec, summing: b
         case steps.Concat(axis):
             return _concatenated([part.settled() for part in inputs], axis)
         case steps.Add() if summing and is_float(x.spec.dtype):
-            return _merged([part.settled() for part in inputs], SUM)
+            return _merged([_without(part.settled(), 0) for part in inputs], SUM)
+        case steps.Blend(weights, how) if summing and not is_float(x.spec.dtype):
+            shares = (
+                functools.partial(Union.times, weight=Fraction(w, sum(weights))) for w in weights
+            )
+            total = _merged(list(map(Trace.mapped, inputs, shares)), SUM)
+            return total.then(Act("round", Rounded(how, Fraction(1), _slack(sum(weights)))))
         case steps.Maximum(reduction) if not summing:
-            return _merged([part.settled() for part in inputs], _max_act(reduction, x.spec.dtype))
+            parts, lowest = [part.settled() for part in inputs], reduction.identity(x.spec.dtype)
+            parts = parts if reduction.missing else [_without(part, lowest) for part in parts]
+            return _merged(parts, _max_act(reduction, x.spec.dtype))
         case steps.PoolStep():
             return _step_pooled(x, step, summing)
         case steps.Scale(factors) if summing and is_float(x.spec.dtype):
@@ -131,7 +147,9 @@ def followed(step: steps.Step, inputs: Sequence[Trace], output: Spec, summing: b
                 else:
                     own = [(range(o, o + 1), factor) for o, factor in enumerate(vector)]
                     x = _combined(x, axis, Reads.of(len(own), own.__getitem__), summing)
-            return x.then(SUM)
+            zeros = {c: union for c, union in x.constants.items() if c == Constant("0.0")}
+            x = _without(x, 0).then(SUM)  # a multiple of zero is still zero
+            return replace(x, constants={**x.constants, **zeros})
         case steps.Power() if x.spec.dtype == working_float(x.spec.dtype):
             return _raised(x, step.p, step.absolute, step.root)
         case steps.Cast(dtype) if is_float(dtype) and is_float(x.spec.dtype):
@@ -194,7 +212,9 @@ def _step_pooled(x: Trace, step: steps.PoolStep, summing: bool) -> Trace:
         return _clamped(x.taken(kept), step.limits)
     if step.reduction.sums != summing:
         raise UndecidedError("it mixes maxima with sums")
-    return _clamped(_pooled(x, reads, given, step.reduction, step.rounding), step.limits)
+    whole = given is None and not step.padded and step.reduction.linear
+    slack = _slack(math.prod(step.kernel) if whole else 2)
+    return _clamped(_pooled(x, reads, given, step.reduction, step.rounding, slack), step.limits)
 
 
 def _adds_nothing(reduction: Reduction, x: Trace, summing: bool) -> bool:
@@ -207,20 +227,30 @@ def _adds_nothing(reduction: Reduction, x: Trace, summing: bool) -> bool:
     return not x.constants and all(act in history for history in x.histories)
 
 
+def _without(x: Trace, harmless: float) -> Trace:
+    """Leave out a constant that changes no sum or maximum."""
+    constant = Constant(_text(harmless, x.spec.dtype))
+    return replace(x, constants={c: union for c, union in x.constants.items() if c != constant})
+
+
 def _max_act(reduction: Max, dtype: DType) -> Act:
     return Act("max", reduction.nan if is_float(dtype) else None)
 
 
 def _pooled(
-    x: Trace, reads: Mapping[int, Reads], given: int | None, reduction: Reduction, how: Rounding
+    x: Trace,
+    reads: Mapping[int, Reads],
+    given: int | None,
+    reduction: Reduction,
+    how: Rounding,
+    slack: Fraction = Fraction(1, 2),
 ) -> Trace:
     dtype, summing = x.spec.dtype, reduction.sums
-    harmless = _text(how.input_zero if summing else reduction.identity(dtype), dtype)
+    harmless = how.input_zero if summing else reduction.identity(dtype)
     if reduction.missing and is_float(dtype):
-        harmless = _text(reduction.missing.blank, dtype)
+        harmless = reduction.missing.blank
     if not (isinstance(reduction, Norm) and reduction.p < 0):
-        kept = {c: u for c, u in x.constants.items() if c != Constant(harmless)}
-        x = replace(x, constants=kept)
+        x = _without(x, harmless)
     if isinstance(reduction, Norm):
         x = _raised(x, reduction.p, reduction.absolute, root=False)
         x = x.mapped(functools.partial(Union.times, weight=Fraction(reduction.gain)))
@@ -236,7 +266,7 @@ def _pooled(
         x = _raised(x, reduction.p, absolute=False, root=True)
     if is_float(dtype) and how.ratio == 1 and not how.input_zero:
         return x
-    return x.then(Act("round", Rounded(how, gain)))
+    return x.then(Act("round", Rounded(how, gain, slack)))
 
 
 def _combined(x: Trace, axis: int, reads: Reads, summing: bool) -> Trace:

@@ -97,7 +97,7 @@ def _error(wanted: History, found: History) -> int:
         ):
             if not early and last.how == source.how:
                 return 0
-            return math.floor(Fraction(len(early), 2) * last.gain * Fraction(ratio)) + 1
+            return math.floor(sum(s.slack for s in early) * last.gain * Fraction(ratio)) + 1
     raise UndecidedError(f"it does {_told(found)} where the source does {_told(wanted)}")
 
 

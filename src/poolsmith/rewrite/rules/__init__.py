@@ -18,6 +18,7 @@ __all__ = ["NAMES", "rules_for"]
 _FIRST: dict[Rule, str] = {
     layouts.batch_and_channels: "batch and channels",
     channels.as_rows: "channels as rows",
+    channels.as_convolution: "channels by convolution",
     channels.by_halves: "channels by halves",
     borders.empty_windows: "empty windows",
     arithmetic.lp_as_average: "Lp as an average",
@@ -47,10 +48,16 @@ _STAGED: dict[Rule, str] = {
     cascades.cascade: "cascade",
     cascades.per_axis: "per-axis split",
     cascades.weighted_halves: "weighted halves",
+    cascades.blended_halves: "blended halves",
     taps.tap_by_tap: "tap by tap",
     taps.depth_by_channels: "depth by channels",
 }
-_ON_CHANNELS: list[Rule] = [channels.as_rows, channels.by_halves, layouts.batch_and_channels]
+_ON_CHANNELS: list[Rule] = [
+    channels.as_rows,
+    channels.as_convolution,
+    channels.by_halves,
+    layouts.batch_and_channels,
+]
 NAMES = _FIRST | _GENERAL | _STAGED
 
 
@@ -60,7 +67,7 @@ def rules_for(pool: Pool, broken: BrokenLimits, *, exact: bool) -> list[Rule]:
         return [layouts.batch_and_channels] if not channels.are_pooled(pool) else _ON_CHANNELS
     if any(windows.empty() for windows in pool.windows):
         return [borders.empty_windows]
-    if broken.include("reduction", "norm"):
+    if broken.include("reduction", "norm", "p"):
         return [arithmetic.lp_as_average, *[layouts.as_two_axes] * (len(pool.axes) == 1)]
     if len(pool.axes) == 1 and broken.include("rank"):
         return [layouts.as_two_axes]

@@ -19,11 +19,12 @@ from poolsmith.rewrite.rules.proposal import (
     is_padded,
     is_tight,
     is_unpooled,
+    rounds,
     slidings,
     splits,
     unpooled,
 )
-from poolsmith.rewrite.steps import Add
+from poolsmith.rewrite.steps import Add, Blend
 
 _Stages = tuple[Windows, Windows]
 _Join = Callable[[Sketch, Pool, int, list[int], list[Fraction]], int]
@@ -76,6 +77,26 @@ def weighted_halves(pool: Pool, broken: BrokenLimits) -> Iterator[Graph]:
         yield _weighed(pool, n, head, _added)
         yield _weighed(pool, n, head, _paired)
         return
+
+
+def blended_halves(pool: Pool, broken: BrokenLimits) -> Iterator[Graph]:
+    """The same for integers. Odd counts make no ties, so three roundings are off by one step."""
+    windows, side = slidings(pool), broken.most(*SIDES)
+    if not (splits(pool) and rounds(pool) and side) or pool.limits:
+        return
+    long = [n for n, w in enumerate(windows) if side < w.kernel <= side**2 and is_tight(w)]
+    if long:
+        n = min(long, key=lambda n: windows[n].kernel % 2)
+        kernel = windows[n].kernel
+        head = kernel // 2 | 1 if kernel // 2 | 1 <= side else kernel // 2
+        yield _weighed(pool, n, head, _blended)
+
+
+def _blended(
+    sketch: Sketch, pool: Pool, axis: int, parts: list[int], weights: list[Fraction]
+) -> int:
+    first, second = weights
+    return sketch.add(Blend((first.numerator, second.numerator), pool.rounding), *parts)
 
 
 def _weighed(pool: Pool, n: int, head: int, join: _Join) -> Graph:

@@ -4,10 +4,12 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from poolsmith.core.pool import Pool
-from poolsmith.core.reductions import Max
+from poolsmith.core.reductions import Max, Mean
 from poolsmith.rewrite.graph import Graph
 from poolsmith.rewrite.rules.proposal import BrokenLimits, Sketch, is_tight, slidings, unpooled
-from poolsmith.rewrite.steps import Maximum
+from poolsmith.rewrite.steps import ChannelMean, Maximum
+
+_MOST_WEIGHED = 2**14  # float16 holds no smaller weight in full
 
 
 def are_pooled(pool: Pool) -> bool:
@@ -28,6 +30,16 @@ def as_rows(pool: Pool, broken: BrokenLimits) -> Iterator[Graph]:
     windows = (w, idle) if first else (idle, w)
     like = replace(pool, shape=sketch.shape(x), axes=axes, windows=windows)
     yield sketch.graph(sketch.transpose(sketch.pool(x, like, windows)[0], order))
+
+
+def as_convolution(pool: Pool, broken: BrokenLimits) -> Iterator[Graph]:
+    """Weigh every channel alike."""
+    count, plain = pool.shape[1], isinstance(pool.reduction, Mean) and pool.divisor is None
+    if plain and pool.axes == (1,) and count <= _MOST_WEIGHED:
+        sketch = Sketch(pool)
+        window = (count,), (1,), ((0, 0),), (1,)
+        step = ChannelMean((1,), *window, pool.reduction, "valid", pool.rounding, pool.limits)
+        yield sketch.graph(sketch.add(step, 0))
 
 
 def by_halves(pool: Pool, broken: BrokenLimits) -> Iterator[Graph]:

@@ -18,7 +18,7 @@ from poolsmith.rewrite.steps import Concat, Pad, Reshape, Scale, Slice, Step, Tr
 
 MOST_PIECES = 4096
 SIDES = ("kernel", "kernel_height", "kernel_width")
-STRIDES = ("stride", "stride_taken", "rknn_stride")
+STRIDES = ("stride", "stride_taken", "rknn_stride", "rknn_convolution")
 
 
 @dataclass(frozen=True)

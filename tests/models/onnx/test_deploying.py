@@ -1,0 +1,120 @@
+"""What stands between an exported model and a vendor's compiler: opsets, Pads and channels."""
+
+import numpy as np
+import onnx
+import pytest
+
+from poolsmith import PoolingError
+from poolsmith.models import check, legalize
+from tests.models.onnx.onnx_tools import assert_same, normal, ort, save, statuses
+from tests.vendors.quantisers import as_trained, by_onnxruntime
+from tests.vendors.seeded_pools import Case, model_of
+
+IMAGE = (1, 8, 14, 14)
+
+
+def net(tmp_path, body, opset=17, shape=IMAGE):
+    return save(tmp_path, f"g (float{list(shape)} x) => (float[?,?,?,?] y) {{ {body} }}", opset, 10)
+
+
+def kinds(path):
+    return [node.op_type for node in onnx.load(path).graph.node if node.op_type != "Constant"]
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out.onnx"
+
+
+@pytest.mark.parametrize("opset", [20, 21, 22, 23])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "y = MaxPool<kernel_shape=[2,2]>(x)",
+        "y = AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>(x)",
+        "a = Constant<value_ints=[2,3]>() y = ReduceMax(x, a)",
+        "a = Constant<value_ints=[2,3]>() m = ReduceMean(x, a) y = HardSwish(m)",
+        "g = Gelu(x) y = GlobalAveragePool(g)",
+        'g = Gelu<approximate="tanh">(x) y = GlobalAveragePool(g)',
+    ],
+)
+def test_a_new_opset_is_converted_to_one_that_the_target_loads(body, opset, tmp_path, out):
+    path = net(tmp_path, body, opset)
+    assert legalize(path, "rk3588", out, verify=True)["ok"]
+    assert onnx.load(out).opset_import[0].version == 19
+    assert_same(path, out, normal(*IMAGE))
+    assert check(out, "rk3588")["ok"]
+
+
+def test_an_operator_that_the_older_opset_lacks_is_named(tmp_path, out):
+    body = "s = Constant<value_floats=[2.0]>() n = RMSNormalization(x, s) y = GlobalMaxPool(n)"
+    with pytest.raises(PoolingError, match="cannot convert RMSNormalization from opset 23"):
+        legalize(net(tmp_path, body, 23), "rk3588", out)
+    assert not out.exists()
+
+
+def padded(value, pool, pads=(0, 0, 1, 1)):
+    top, left, bottom, right = pads
+    return (
+        f"p = Constant<value_ints={[0, 0, top, left, 0, 0, bottom, right]}>() "
+        f"v = Constant<value = float {{{value}}}>() a = Pad(x, p, v) y = {pool}(a)"
+    )
+
+
+@pytest.mark.parametrize("target", ["portable", "rk3588", "qnn-htp", "cv183x"])
+@pytest.mark.parametrize(
+    ("value", "pool"),
+    [
+        ("-inf", "MaxPool<kernel_shape=[3,3], strides=[2,2]>"),
+        ("-inf", "MaxPool<kernel_shape=[3,3], strides=[1,1], pads=[1,1,0,0]>"),
+        ("0", "AveragePool<kernel_shape=[3,3], strides=[2,2]>"),
+    ],
+)
+def test_a_pad_that_the_pool_can_say_is_folded_in(value, pool, target, tmp_path, out):
+    path = net(tmp_path, padded(value, pool))
+    assert legalize(path, target, out)["ok"]
+    assert kinds(out) == [pool.partition("<")[0]]
+    assert_same(path, out, normal(*IMAGE))
+
+
+@pytest.mark.parametrize(
+    ("value", "pool", "pads"),
+    [
+        ("0", "MaxPool<kernel_shape=[3,3]>", (0, 0, 1, 1)),
+        ("1", "AveragePool<kernel_shape=[3,3]>", (0, 0, 1, 1)),
+        ("0", "AveragePool<kernel_shape=[3,3], pads=[1,1,1,1]>", (0, 0, 1, 1)),
+        ("0", "AveragePool<kernel_shape=[2,2]>", (0, 0, 2, 2)),
+    ],
+)
+def test_any_other_pad_stays(value, pool, pads, tmp_path, out):
+    path = net(tmp_path, padded(value, pool, pads))
+    legalize(path, "portable", out)
+    assert "Pad" in kinds(out)
+    assert_same(path, out, normal(*IMAGE))
+
+
+@pytest.mark.parametrize("form", [None, by_onnxruntime, as_trained])
+@pytest.mark.parametrize("target", ["rk3588", "rk3566"])
+@pytest.mark.parametrize("kind", ["ReduceMax", "ReduceMin", "ReduceMean"])
+def test_a_reduction_over_the_channels_is_cured(kind, target, form, tmp_path, out):
+    model = model_of(Case(kind, [1, 15, 7, 7], {"axes": [1]}))
+    onnx.save(form(model) if form else model, path := tmp_path / "in.onnx")
+    stays = bool(form) and (kind, target) == ("ReduceMean", "rk3566")  # the compiler takes it
+    assert statuses(legalize(path, target, out)) == ["legal" if stays else "rewritten"]
+    assert (kind in kinds(out)) == stays
+    (before,), (after,) = (ort(each, normal(1, 8, 7, 7) / 4 + 0.5) for each in (path, out))
+    np.testing.assert_allclose(after, before, atol=1e-5)
+    assert check(out, target)["ok"]
+
+
+@pytest.mark.parametrize("form", [by_onnxruntime, as_trained])
+def test_a_quantised_model_has_limits_of_its_own(form, tmp_path, out):
+    window = {"kernel_shape": [20, 20], "strides": [20, 20]}
+    model, path = model_of(Case("AveragePool", [1, 16, 60, 60], window)), tmp_path / "in.onnx"
+    onnx.save(model, path)
+    assert check(path, "rk3588")["ok"]
+    onnx.save(form(model), path)
+    (node,) = legalize(path, "rk3588", out)["nodes"]
+    assert node["status"] == "rewritten" or "--allow-error 1" in node["reason"]
+    assert legalize(path, "rk3588", out, allow_error=1, verify=True)["ok"]
+    assert check(out, "rk3588")["ok"]
