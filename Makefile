@@ -24,7 +24,7 @@ lowest: .vendors/lowest/.installed
 	$(PYTHON) -m venv --clear $(@D)
 	$(@D)/bin/python tests/lowest/pins.py > $(@D)/pins.txt
 	$(@D)/bin/python -m pip install --quiet --no-compile --constraint $(@D)/pins.txt \
-	    --editable ".[onnx,tflite,dask,ome,plot,cuda]" pytest
+	    --editable ".[onnx,tflite,dask,ome,geo,xarray,plot,cuda]" pytest
 	touch $@
 
 # The built wheel on Windows, AArch64, Apple's object format and the newest CPython. ONLY=windows

@@ -5,7 +5,9 @@ import ml_dtypes
 import numpy as np
 import onnx
 import pytest
+import rasterio
 import tifffile
+import xarray as xr
 import zarr
 from PIL import Image
 
@@ -58,6 +60,28 @@ def test_files(cli):
     cli("pyramid x.tif -o p.zarr --levels 2 --method max")
     for y in (tifffile.imread("y.tif"), zarr.open("y.zarr")[:], zarr.open("p.zarr")["1"][:]):
         np.testing.assert_array_equal(y, HALVED)
+
+
+def test_maps(cli):
+    place = {"crs": "EPSG:32633", "transform": rasterio.Affine.scale(30, -30)}
+    with rasterio.open("x.tif", "w", "GTiff", 48, 32, 1, dtype="uint8", **place) as file:
+        file.write(X, 1)
+        file.write_mask(X > 0)
+    cli("run max_pool(2) x.tif -o y.tif")
+    cli("pyramid x.tif -o p.tif --levels 2 --method max")
+    for file in (rasterio.open("y.tif"), rasterio.open("p.tif", overview_level=0)):
+        with file:
+            assert file.res == (60, 60)
+            np.testing.assert_array_equal(file.read(1), HALVED)
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_datasets(cli, zarr_format):
+    data = xr.Dataset({"tas": (("lat", "lon"), X.astype("f"))}, {"lat": np.arange(32.0)})
+    data.to_netcdf("x.nc")
+    cli(f"run max_pool(1) x.nc -o x.zarr --zarr-format {zarr_format}")
+    cli("run max_pool(2) x.zarr -o y.nc")
+    xr.testing.assert_equal(xr.load_dataset("y.nc"), data.coarsen(lat=2, lon=2).max())
 
 
 def test_models(cli, tmp_path):
