@@ -113,3 +113,8 @@ def test_units_hold():
 def test_what_cannot_be_kept_is_refused_by_name(x, message):
     with pytest.raises(ps.PoolingError, match=message):
         ps.avg_pool(x, 2, axis=-1)
+
+
+def test_a_spread_of_too_few_cells_is_masked():
+    x = np.ma.array([1, 3, 5, 99], mask=[0, 0, 0, 1])
+    assert ps.var_pool(x, 2, ddof=1).tolist() == x.reshape(2, 2).var(1, ddof=1).tolist()

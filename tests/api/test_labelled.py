@@ -239,3 +239,39 @@ def test_labels_that_have_no_mean_pass_only_through_windows_of_one_cell():
 def test_refusals(call, message):
     with pytest.raises(ps.PoolingError, match=message):
         call(field())
+
+
+@pytest.mark.parametrize(
+    "pool",
+    [
+        lambda x: ps.sum_pool(x, 3, 1, 1, pad_mode="edge"),
+        lambda x: ps.sum_pool(x, [True, False, True], 1),
+        lambda x: ps.avg_pool(x, [True, False, True], 1, 1),
+        lambda x: ps.max_pool(x, 3, 2, 1, pad_mode="wrap"),
+        lambda x: ps.weighted_pool(x, [0.25, 0.5, 0.25], 1, 1),
+        lambda x: ps.weighted_pool(x, [0.25, 0.5, 0.25], 1, 1, pad_mode="reflect"),
+        lambda x: ps.var_pool(x, 3, 1),
+    ],
+)
+def test_packed_values_give_what_unpacked_ones_do(pool):
+    packing = {"scale_factor": -0.5, "add_offset": 100.0}
+    packed = xr.DataArray(np.int16([4, 12, 8, 40, 0, 28]), dims="x", attrs=packing, name="t")
+    found = xr.decode_cf(pool(packed).to_dataset()).t
+    np.testing.assert_allclose(found, pool(packed.values * -0.5 + 100))
+
+
+def test_an_areas_coordinates_weigh_cells_as_its_values_do():
+    edges, days = np.array([0.0, 1, 4, 10]), np.datetime64("2000-01-01", "s") + 86400 * np.arange(3)
+    x = ("x", [0.5, 2.5, 7], {"bounds": "x_bnds"})
+    data = xr.Dataset({"v": x[:2], "x_bnds": (("x", "n"), np.c_[edges[:-1], edges[1:]])}, {"x": x})
+    found = ps.area_pool(data.assign_coords(day=("x", days)), 2)
+    np.testing.assert_allclose(found.x, found.v)
+    assert found.x_bnds.values.tolist() == [[0, 2.5], [2.5, 10]]
+    assert (found.day - days[0]).values.astype("m8[h]").astype(int).tolist() == [6, 42]
+
+
+def test_what_cannot_skip_declares_no_value_that_a_result_has():
+    x = xr.DataArray(np.int8([-1, 1, 127, 127]), dims="x", attrs={"_FillValue": 0})
+    assert ps.weighted_pool(x, [0.5, 0.5], 2).values.tolist() == [1, 127]
+    slopes = ps.weighted_pool(x, [-1, 1], 2)
+    assert (slopes.values.tolist(), slopes.attrs) == ([2, 0], {})

@@ -139,3 +139,30 @@ def test_files_that_are_unclear_or_damaged(run):
     )
     run("max_pool(2)", "deep.nc/a/b -o y.nc")
     assert load("y.nc").tas.shape == (4, 3, 4)
+
+
+def test_each_cell_is_read_once_and_in_blocks(run, monkeypatch):
+    climate()[["tas"]].to_netcdf("x.nc")
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 400)
+    arrays, sizes = xr.backends.netCDF4_.NetCDF4ArrayWrapper, []
+    read = arrays.__getitem__
+
+    def counting(array, key):
+        cells = read(array, key)
+        sizes.extend([cells.size] * (array.variable_name == "tas"))
+        return cells
+
+    monkeypatch.setattr(arrays, "__getitem__", counting)
+    run("avg_pool(2)", "x.nc -o y.nc")
+    assert sizes == [48] * 4
+
+
+@pytest.mark.parametrize("output", ["y.nc", "y.zarr"])
+def test_integers_whose_fill_value_is_nan_have_no_missing_cell(run, output):
+    grid, packed = (("lat", "lon"), np.zeros((2, 2), "i2")), {"_FillValue": np.nan}
+    xr.Dataset({"u": (*grid, packed), "w": ("level", grid[1][0], packed)}).to_netcdf(
+        "x.nc", engine="scipy"
+    )
+    run("avg_pool(2)", f"x.nc -o {output}")
+    found = xr.load_dataset(output)
+    assert (found.u.item(), found.w.values.tolist()) == (0, [0, 0])

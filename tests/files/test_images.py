@@ -257,3 +257,9 @@ def test_a_truncated_image_is_refused_wherever_it_ends(run, name):
     for length in range(0, len(data) - 60, len(data) // 12):
         Path(name).write_bytes(data[:length])
         assert f"cannot read {name}" in run.refused(COPY, f"{name} -o out.npy")
+
+
+def test_a_blur_takes_no_colour_from_transparent_pixels(run):
+    Image.fromarray(np.uint8([[(255, 0, 0, 200), (0, 0, 255, 0)]] * 2)).save("x.png")
+    run("weighted_pool([0.75, 0.25])", "x.png -o y.png")
+    assert Image.open("y.png").getpixel((0, 0)) == (255, 0, 0, 150)

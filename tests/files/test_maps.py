@@ -377,3 +377,11 @@ def test_without_its_extra_a_map_is_not_read_another_way(run):
     refused = subprocess.run(command, capture_output=True, text=True)
     assert (refused.returncode, refused.stderr.count("\n")) == (2, 1)
     assert "'geo' extra" in refused.stderr
+
+
+def test_no_weighted_result_reads_as_missing(run):
+    raster(np.int16([[[-1, 1, 7, 7]]]), nodata=0).close()
+    for weights, wanted in [([0.5, 0.5], [1, 7]), ([-1, 1], [2, 0])]:
+        run(f"weighted_pool([[1], {weights}], 2)", "x.tif -o y.tif")
+        with rasterio.open("y.tif") as y:
+            assert y.read(1, masked=True).tolist() == [wanted]

@@ -9,10 +9,12 @@ import numpy as np
 
 from poolsmith import kernels
 from poolsmith.api import intake
+from poolsmith.api.effects import Covering
 from poolsmith.api.sampling import Sampling, geotransform
 from poolsmith.core.dtypes import Array, element_type, is_float
-from poolsmith.core.pool import Pool
+from poolsmith.core.pool import Pool, Windowed
 from poolsmith.core.reductions import Max, Mean, Min, Missing, Reduction, Skipping
+from poolsmith.core.weights import Area
 from poolsmith.core.windows import Sliding, Windows
 
 _NOT_A_TIME = Missing(nan=False, value=-(2**63))
@@ -73,7 +75,7 @@ def centres(labels: Array, windows: Windows, circular: bool = False) -> Array:
         return np.asarray(means)
     factor, shift = Sampling.of(windows)
     found = averaged(np.arange(float(windows.size)), {0: windows})
-    moves = (shift + factor * np.arange(windows.count) - found).round(6) * step
+    moves = (shift + factor * np.arange(windows.count) - found).round(9) * step
     if labels.dtype.kind in "mM":
         return np.asarray(means + moves.round().astype(np.int64).view((means - means).dtype))
     return np.asarray((means + moves).astype(means.dtype))
@@ -103,7 +105,10 @@ def _reduced(cells: Any, windows: Mapping[int, Windows], reduction: Reduction) -
     axes = tuple(sorted(windows))
     # A coordinate has no padding to count, whatever the values do.
     tables = tuple(replace(windows[axis], counted=(0, windows[axis].size)) for axis in axes)
-    pool = Pool(cells.shape, element_type(cells.dtype), axes, tables, reduction, empty=0)
+    dtype = element_type(cells.dtype)
+    pool: Windowed = Pool(cells.shape, dtype, axes, tables, reduction, empty=0)
+    if reduction.is_average and isinstance(tables[0], Covering):
+        pool = Area(cells.shape, dtype, axes, tables, dtype, reduction.missing)
     if not intake.is_dask_array(cells):
         return kernels.run(pool, np.asarray(cells, pool.dtype))[0]
     from poolsmith.api import lazy
@@ -120,11 +125,14 @@ def intervals(bounds: Array, labels: Array, windows: Windows) -> Array:
     near = 0 if abuts or rises == ordered else 1
     found = np.stack([bounds[first, near], bounds[last, 1 - near]], 1)
     found = found.astype(float) if found.dtype.kind in "iu" else found
-    if (step := step_of(labels)) is not None:
+    step: Any = step_of(labels)
+    if step is None and isinstance(windows, Covering):  # each end cuts a cell of its own width
+        step = (bounds[:, 1 - near] - bounds[:, near]).astype(float)[np.stack([first, last], 1)]
+    if step is not None:
         factor, shift = Sampling.of(windows)
         middles = shift + factor * np.arange(windows.count)
         reach = ((windows.span if isinstance(windows, Sliding) else factor) - 1) / 2
-        moves = np.stack([middles - reach - first, middles + reach - last], 1).round(6) * step
+        moves = np.stack([middles - reach - first, middles + reach - last], 1).round(9) * step
         if bounds.dtype.kind in "mM":
             found = found + moves.round().astype(np.int64).view((labels - labels).dtype)
         else:

@@ -1,19 +1,23 @@
 """What an operator does to the meaning of cells: their units, range, packing and missing value."""
 
 import math
-from dataclasses import replace
+from dataclasses import astuple, replace
 from enum import Enum, auto
 from typing import Any
 
 import numpy as np
 
 from poolsmith.core import checks
+from poolsmith.core.borders import Bordered
 from poolsmith.core.dtypes import DType, Shape, finite_range, is_float
-from poolsmith.core.windows import Windows
+from poolsmith.core.footprints import Footprint
+from poolsmith.core.weights import Area, Weighted
+from poolsmith.core.windows import Proportional, Windows
 from poolsmith.dialects.definition import Call, Definition
 
 _NO_GAPS = {"nodata": None, "skipna": False, "min_count": None}
 _EXACT_IN_FLOAT64 = 2**53 - 1
+_ROUNDED_WEIGHTS = 1e-6
 
 
 class Effect(Enum):
@@ -57,7 +61,6 @@ _BY_NAME = {
     "median_pool": Effect.RANK,
     "quantile_pool": Effect.RANK,
     "area_pool": Effect.MEAN,
-    "weighted_pool": Effect.LINEAR,
     "sum_pool": Effect.LINEAR,
     "std_pool": Effect.DEVIATION,
     "var_pool": Effect.VARIANCE,
@@ -68,12 +71,18 @@ _AVERAGES = ("avg_pool", "adaptive_avg_pool", "global_avg_pool", "area_pool")
 def effect_of(definition: Definition, operation: Any) -> Effect:
     if definition.native and definition.name in _BY_NAME:
         return _BY_NAME[definition.name]
+    while isinstance(operation, Bordered | Footprint):
+        operation = operation.inner if isinstance(operation, Bordered) else operation.box
+    if isinstance(operation, Weighted):
+        windows: Any = operation.windows
+        overhangs = any(w.before > 0 or w.after > 0 for w in windows)
+        return Effect.MEAN if blends(definition) and not overhangs else Effect.LINEAR
     reduction = getattr(operation, "reduction", None)
     if reduction is None:
         return Effect.MOVES
     if not reduction.linear:
         return Effect.PICKS if reduction.selects else Effect.NORM
-    counts_zeros = not getattr(definition, "pad_mode", None) and any(
+    counts_zeros = any(
         low < 0 or high > windows.size
         for windows in operation.windows
         for low, high in [windows.placeless().counted]
@@ -83,6 +92,16 @@ def effect_of(definition: Definition, operation: Any) -> Effect:
 
 def averages(definition: Definition) -> bool:
     return definition.native and definition.name in _AVERAGES
+
+
+def blends(definition: Definition) -> bool:
+    """Whether it averages, with equal weights or with any that add up to 1."""
+    if not refuses_gaps(definition):
+        return averages(definition)
+    weights = definition.attributes["weights"]
+    axes = weights if listed_axes(definition) else [weights]
+    shares = math.prod(map(math.fsum, axes))
+    return bool(min(map(min, axes)) >= 0 and abs(shares - 1) < _ROUNDED_WEIGHTS)
 
 
 def may_give_any_value(definition: Definition) -> bool:
@@ -110,11 +129,18 @@ def outline(definition: Definition, shape: Shape, dtype: Any) -> Any:
     return plain.outline(Call.checked(shape, dtype))
 
 
+class Covering(Proportional):
+    """An exact area's windows, which hold only a share of the cells at their ends."""
+
+
 def windows_by_axis(operation: Any) -> dict[int, Windows]:
     """Empty for an operation whose results have no windows, such as an unpooling."""
     if not hasattr(operation, "halo"):
         return {}
-    return dict(zip(operation.axes, operation.windows, strict=True))
+    tables = operation.windows
+    if isinstance(operation, Area):
+        tables = [Covering(*astuple(table)) for table in tables]
+    return dict(zip(operation.axes, tables, strict=True))
 
 
 def is_idle(windows: Windows) -> bool:
@@ -144,6 +170,13 @@ def unused_value(result: DType, reach: float = math.inf) -> float:
     if reach < _EXACT_IN_FLOAT64:
         low, high = max(low, -_EXACT_IN_FLOAT64), min(high, _EXACT_IN_FLOAT64)
     return low or high
+
+
+def spare_value(effect: Effect, dtype: DType, result: DType, nodata: float) -> float | None:
+    """What the results may declare missing, where no cell was. None if they could have any."""
+    if effect.keeps_range and dtype == result:
+        return nodata
+    return math.nan if is_float(result) else None
 
 
 def blank_of(operation: Any) -> float:

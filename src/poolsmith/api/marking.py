@@ -3,7 +3,7 @@
 Every value of a narrow type may be in use, so the cells are pooled in a wider one.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import numpy as np
 from poolsmith.api import effects
 from poolsmith.core.dtypes import Array, DType, finite_range, is_float
 from poolsmith.core.errors import PoolingError
+from poolsmith.core.reductions import Missing
 
 
 def wider(dtype: DType) -> DType:
@@ -32,11 +33,15 @@ def narrowed(values: Array, dtype: DType) -> Array:
     return np.asarray(np.clip(values, low, high).astype(dtype))
 
 
+def clear_of(blank: float, values: Array) -> Array:
+    """A value that equals `blank` steps to the next one, as the kernels' averages do."""
+    cell, step = values.dtype.type, Missing(False, blank).beside(values.dtype)
+    return np.where(values == cell(blank), cell(step), values)
+
+
 def filled(values: Array, gaps: Array, blank: float) -> Array:
-    """`blank` in the gaps, and nowhere else: an integer that has it steps towards zero."""
-    if not is_float(values.dtype):
-        values = np.where(values == blank, blank - 1 if blank > 0 else blank + 1, values)
-    return np.where(gaps, values.dtype.type(blank), values)
+    """`blank` in the gaps, and nowhere else."""
+    return np.where(gaps, values.dtype.type(blank), clear_of(blank, values))
 
 
 @dataclass(frozen=True)
@@ -60,6 +65,8 @@ class Marking:
         return low + 1 if low else high - 1
 
     def applied_to(self, definition: Any) -> Any:
+        if ddof := getattr(definition, "ddof", 0):  # or a window with too few would give NaN
+            definition = replace(definition, min_count=max(definition.min_count or 1, ddof + 1))
         return effects.with_those(definition, nodata=self.mark, dtype=self.working.name)
 
     def marked(self, cells: Array, gaps: Array) -> Array:

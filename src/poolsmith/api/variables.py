@@ -13,7 +13,7 @@ from poolsmith.api import conventions, effects
 from poolsmith.api.carriers import Runner, cannot_skip, cellwise
 from poolsmith.api.conventions import MISSING, PACKING, RANGES, Declared
 from poolsmith.api.effects import Effect
-from poolsmith.api.marking import Marking, filled
+from poolsmith.api.marking import Marking, clear_of, filled
 from poolsmith.core.dtypes import Array, DType, finite_range, held_by, is_float
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.windows import Sliding
@@ -62,7 +62,7 @@ def _pooled(
         variable = decoded(variable)
     cells, declared = _declared(variable)
     attributes = conventions.after(effect, variable.attrs)
-    (values, *indices), nodata = _without(run, definition, cells, declared, others)
+    (values, *indices), nodata = _without(run, definition, effect, cells, declared, others)
     if cells.dtype != variable.dtype and values.dtype == cells.dtype:
         values = values.astype(variable.dtype)  # it is still marked _Unsigned
         nodata = None if nodata is None else int(np.array(nodata, cells.dtype).astype(values.dtype))
@@ -70,7 +70,9 @@ def _pooled(
         attributes = {k: v for k, v in attributes.items() if k not in ("_Unsigned", *RANGES)}
     encoding = _encoding(variable, effect, values.dtype)
     is_declared = set(MISSING) & set(attributes)
-    if nodata is not None and (is_declared or (declared.has_range and not math.isnan(nodata))):
+    if nodata is None:
+        attributes = {key: value for key, value in attributes.items() if key not in MISSING}
+    elif is_declared or (declared.has_range and not math.isnan(nodata)):
         attributes |= dict.fromkeys(is_declared or MISSING[:1], values.dtype.type(nodata))
         encoding = {key: value for key, value in encoding.items() if key not in MISSING}
     return [label(values, attributes, encoding), *map(label, indices)]
@@ -107,7 +109,7 @@ def _declared(variable: Any) -> tuple[Any, Declared]:
 
 
 def _without(
-    run: Runner, definition: Any, cells: Any, declared: Declared, others: list[Any]
+    run: Runner, definition: Any, effect: Effect, cells: Any, declared: Declared, others: list[Any]
 ) -> tuple[tuple[Any, ...], float | None]:
     """The results, and the value of those that are missing."""
     dtype = cells.dtype
@@ -120,8 +122,11 @@ def _without(
             declared = declared._replace(values=tuple(v for v in declared.values if v == v))
         if declared != Declared():
             cells = cellwise(partial(_whole, definition, declared), cells, dtype)
-        results = run(definition, cells, *others)
-        return results, effects.unused_value(results[0].dtype)
+        values, *indices = run(definition, cells, *others)
+        spare = effects.spare_value(effect, dtype, values.dtype, nodata)
+        if spare is not None and effects.blends(definition):
+            values = cellwise(partial(clear_of, spare), values, values.dtype)
+        return (values, *indices), spare
     if definition.nodata is not None:
         nodata = held_by(dtype, "nodata", definition.nodata)
         declared = declared._replace(values=(nodata, *(v for v in declared.values if v != nodata)))

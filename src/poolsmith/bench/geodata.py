@@ -24,7 +24,7 @@ _CHECKED = 64
 _GDAL = children.SCRIPT.format(
     imports="import rasterio.shutil",
     job="""rasterio.shutil.copy(
-    *sys.argv[1:], driver="COG", compress="DEFLATE", predictor="STANDARD", resampling="AVERAGE",
+    *sys.argv[1:], driver="COG", compress="LZW", predictor="STANDARD", resampling="AVERAGE",
     bigtiff="IF_SAFER", num_threads=threads,
 )""",
 )
@@ -60,7 +60,7 @@ def run(settings: Settings) -> list[Table]:
     notes = [
         "One run each. Memory is the process's peak resident size; times leave out the imports.",
         "cog: a tiled uint16 terrain with nodata, to a cloud-optimised GeoTIFF of averages, both "
-        "with Deflate and a predictor. Its side is a power of 2, and cog-odd's one less.",
+        "with LZW and a predictor. Its side is a power of 2, and cog-odd's one less.",
         "netcdf: uncompressed float32 fields with NaN for land, to their 2x2 means. xarray's "
         "coarsen runs on Dask, four fields to a chunk.",
     ]
@@ -92,7 +92,7 @@ def _optimised_geotiff(short: int, folder: Path, threads: int) -> dict[str, Any]
         **{"width": side, "height": side, "count": 1, "dtype": "uint16", "nodata": 0},
         **{"crs": "EPSG:32633", "transform": rasterio.Affine.scale(30, -30)},
         **{"tiled": True, "blockxsize": _TILE, "blockysize": _TILE, "bigtiff": "IF_SAFER"},
-        **{"compress": "deflate", "predictor": 2, "zlevel": 1, "num_threads": threads},
+        **{"compress": "lzw", "predictor": 2, "num_threads": threads},
     }
     hills = (900 * np.sin(np.arange(side) / 700)).astype(np.int16)
     with rasterio.open(source, "w", **profile) as file:

@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from poolsmith.api import effects
-from poolsmith.api.marking import Marking, filled, narrowed
+from poolsmith.api.marking import Marking, clear_of, filled, narrowed
 from poolsmith.core.boxes import Box, subscript
-from poolsmith.core.dtypes import Array, DType
+from poolsmith.core.dtypes import Array, DType, is_float
 from poolsmith.files.arrays import BoxReader, Stored
 from poolsmith.files.meaning import Meaning
 
@@ -120,10 +120,23 @@ class Weighing(Coding):
         return narrowed(values, self.result)
 
 
+@dataclass(frozen=True, kw_only=True)
+class Declaring(Coding):
+    """For a file with no missing cells, whose results must not seem to have any."""
+
+    blank: float | None
+
+    def decoded(self, values: Array) -> Array:
+        return values if self.blank is None else clear_of(self.blank, values)
+
+    def meaning_after(self, meaning: Meaning) -> Meaning:
+        return replace(meaning, missing=() if self.blank is None else (self.blank,), masked=False)
+
+
 def chosen(
     definition: Any, operation: Any, meaning: Meaning, declares: bool, idle: Callable[[int], bool]
 ) -> Coding:
-    """For an operator that can leave cells out.
+    """For one of poolsmith's own functions.
 
     `declares` says that the output can name a missing value, and `idle` that an axis is not pooled.
     """
@@ -132,15 +145,21 @@ def chosen(
     if alpha is not None and not (idle(alpha) and dtype.name in ("uint8", "uint16")):
         alpha = None  # writers of other types mark any fourth band as an alpha
     values = [value for value in meaning.missing if not math.isnan(value)]
-    if alpha is not None and effects.averages(definition) and not meaning.missing:
+    if alpha is not None and effects.blends(definition) and not meaning.missing:
         return Weighing(np.dtype("float64"), result, alpha)
+    if not effects.can_skip(definition):
+        if not values:
+            return Coding(dtype, result)
+        effect = effects.effect_of(definition, operation)
+        return Declaring(dtype, result, blank=effects.spare_value(effect, dtype, result, values[0]))
     alpha = alpha if meaning.is_raster else None  # to GDAL, an alpha of 0 is a mask
     hides = meaning.masked or alpha is not None
     marking = Marking.of(operation)
     masking = partial(
         Masking, marking.working, result, alpha, marking=marking, missing=meaning.missing
     )
-    if values and declares and effects.may_give_any_value(definition):
+    is_told_apart = declares or (is_float(result) and not is_float(dtype))  # NaN needs no declaring
+    if values and is_told_apart and effects.may_give_any_value(definition):
         return masking(blank=effects.blank_of(operation))
     if hides and not meaning.missing:
         return masking(blank=None)

@@ -4,6 +4,7 @@ Variables are opened as they are stored. `api.variables` reads what their attrib
 """
 
 import json
+import secrets
 import warnings
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -213,7 +214,10 @@ def _lazy(stored: Stored) -> Any:
     da = import_extra("dask.array", "xarray")
     chunks = da.core.normalize_chunks(blocks.plain_block(stored), stored.shape)
     meta = np.empty((0,) * len(stored.shape), stored.dtype)
-    return da.map_blocks(partial(_block, stored), chunks=chunks, meta=meta, dtype=stored.dtype)
+    name = f"read-{secrets.token_hex(16)}"  # to make one, Dask would read every cell
+    return da.map_blocks(
+        partial(_block, stored), name=name, chunks=chunks, meta=meta, dtype=stored.dtype
+    )
 
 
 def _block(stored: Stored, block_info: Any = None) -> Array:
@@ -271,6 +275,9 @@ def _encode(variable: Any, old: Any, version: int | None, wanted: Shape | None) 
     encoding = {key: variable.encoding[key] for key in _OF_VALUES if key in variable.encoding}
     if variable.dtype.kind in "OUT" and version:
         encoding.pop("dtype", None)
+    is_whole = variable.dtype.kind in "iu"
+    if is_whole and any(n != n for n in conventions.numbers(variable.attrs.get("_FillValue"))):
+        del variable.attrs["_FillValue"]  # no integer is NaN, and a cast would make it 0
     if "_FillValue" not in variable.attrs:  # or xarray would declare one
         encoding.setdefault("_FillValue", None)
     variable.attrs = _attributes(variable.attrs, version is not None)

@@ -152,7 +152,7 @@ def _nodata(file: Any, dtype: DType) -> float | None:
 
 def _place(file: Any) -> Place | None:
     points, crs = file.gcps
-    crs = file.crs or crs
+    crs = crs if crs and points and file.transform.is_identity else file.crs or crs
     place = Place(
         crs.to_wkt(version="WKT2_2019") if crs else None,
         None if file.transform.is_identity else file.transform.to_gdal(),

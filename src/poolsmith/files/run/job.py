@@ -116,11 +116,11 @@ def _run_array(job: FileJob, files: list[Output], console: Console) -> list[str]
     meaning = readings.relabelled(first.meaning, fit.codes, _given_layout(job))
     first = replace(first, meaning=meaning)
     code = Coding(element_type(first.dtype), fit.operation.outputs[0].dtype)
-    if skips:
+    if not (skips or job.raw):
+        first = declared.refusing_missing(name, definition, fit.operation, first, path)
+    if skips or (effects.refuses_gaps(definition) and not job.raw):
         declares = "missing value" in files[0].held(first)
         code = coding.chosen(definition, fit.operation, meaning, declares, fit.idle)
-    elif not job.raw:
-        first = declared.refusing_missing(name, definition, fit.operation, first, path)
     if 0 not in fit.operation.outputs[0].shape:
         effect = effects.effect_of(definition, fit.operation)
         meaning = declared.after(effect, name, meaning, path, job.raw)
