@@ -249,7 +249,11 @@ READERS = {
     "rules": (lambda pool, x: lowered(pool, "rk3588")(x), ("float32",), ALL),
     "onnx emitter": (as_onnx, ("float32",), ALL),
     "npu": (on_npu, ("int8",), PLAIN),
-    **{f"to {name}": (translated(name), ("float32",), (Max,)) for name in DIALECTS},
+    **{
+        f"to {name}": (translated(name), ("float32",), (Max,))
+        for name in DIALECTS
+        if name != "torchvision"
+    },
 }
 
 

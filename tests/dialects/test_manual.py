@@ -73,7 +73,7 @@ def arrays(dialect):
     return {"N...C" if op.channels_last else "NC..." for op in operators(dialect).values()}
 
 
-@pytest.mark.parametrize("dialect", FRAMEWORKS)
+@pytest.mark.parametrize("dialect", [name for name in FRAMEWORKS if name != "torchvision"])
 def test_the_comparison(dialect):
     stated = [set(cell.split(", ")) for cell in table("Comparison")[dialect]]
     probes = (arrays, rounding_up, divisors, nan_in_max, ties)

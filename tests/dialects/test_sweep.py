@@ -64,7 +64,9 @@ def operands(rng, op, rank, dtype):
 
 def sweep(dialect):
     rng = np.random.default_rng(DIALECTS.index(dialect))
-    for name in operators(dialect):
+    for name, definition in operators(dialect).items():
+        if definition.box_names:  # test_regions.py gives these boxes
+            continue
         rank = int(found[1]) if (found := re.search(r"(\d)[dD]", name)) else 2
         for attributes in next(v for key, v in ATTRIBUTES[dialect].items() if re.match(key, name)):
             op, answered = ps.parse(f"{dialect}.{name}({attributes})"), 0

@@ -28,7 +28,7 @@ def agrees(source, result, x, **quants):
     return got.shape == want.shape and np.allclose(got, want, 1e-5, 1e-5, equal_nan=True)
 
 
-@pytest.mark.parametrize("dialect", DIALECTS)
+@pytest.mark.parametrize("dialect", [name for name in DIALECTS if name != "torchvision"])
 def test_translations_agree_unless_they_say_otherwise(dialect):
     rng, translated = random.Random(dialect), 0
     pools = [c for c in CASES if len(c["outputs"] or ()) == 1 == len(c["inputs"])]

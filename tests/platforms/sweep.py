@@ -235,6 +235,14 @@ def check_files_replaced_in_place():
     assert not list(Path().glob(".*")), "an unfinished output was left"
 
 
+def check_regions():
+    x = np.random.default_rng(0).standard_normal((2, 9, 6, 11), np.float32)
+    boxes = np.array([[0, 1.5, 0.5, 9, 4], [1, -3, 2, 20, 5.5]], np.float32)
+    for op in map(ps.parse, ("torchvision.roi_align(3)", "torchvision.roi_pool(3)")):
+        assert_close(y := op(x, boxes), op.reference(x, boxes), op)
+        assert_close((op.backward(y, x, boxes) * x).sum(), (y * y).sum(), op)
+
+
 def check_compile_and_bench():
     command("compile max_pool(3,2) --shape 1,2,9,40 --cpu native -o built")
     assert set(undefined_symbols(Path("built/pool.o").read_bytes())) <= {"_fltused"}
@@ -246,6 +254,7 @@ CHECKS = [
     check_cases_and_their_cache,
     check_the_default_cache,
     check_a_hot_size,
+    check_regions,
     check_files_replaced_in_place,
     check_compile_and_bench,
 ]

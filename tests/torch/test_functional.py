@@ -15,7 +15,7 @@ F = torch.nn.functional
 every_case = pytest.mark.parametrize(("name", "keywords"), CASES, ids=IDS)
 
 
-@pytest.mark.parametrize("name", functional.__all__)
+@pytest.mark.parametrize("name", [n for n in functional.__all__ if not n.startswith("roi")])
 def test_signatures_are_pytorchs(name):
     ours, theirs = getattr(functional, name), getattr(F, name)
     assert pickle.loads(pickle.dumps(ours)) is ours

@@ -15,6 +15,7 @@ from poolsmith.core.errors import PoolingError
 from poolsmith.core.operations import Fractional, Operation, gradient_of
 from poolsmith.core.pool import Spec, Windowed, check_specs
 from poolsmith.core.quant import Quant
+from poolsmith.core.regions import Regions, RegionsGradient
 from poolsmith.dialects.definition import Call, Definition, Workspace
 from poolsmith.dialects.registry import define
 from poolsmith.dialects.text import from_text, to_text
@@ -97,10 +98,11 @@ class Operator:
             target[...] = result
         return _given(out)
 
-    def backward(self, grad: Any, x: Any, *, indices: Any = None, out: Any = None) -> Any:
+    def backward(self, grad: Any, x: Any, *boxes: Any, indices: Any = None, out: Any = None) -> Any:
         """The gradient with respect to `x`. A max pool's `indices` save finding them again."""
-        inputs = (x, grad) if indices is None else (x, grad, indices)
-        return self._run(self._backward, ("x", "grad", "indices")[: len(inputs)], inputs, (), out)
+        inputs = (x, *boxes, grad) if indices is None else (x, *boxes, grad, indices)
+        names = ("x", *self._definition.box_names, "grad", *["indices"] * (indices is not None))
+        return self._run(self._backward, names, inputs, (names,), out)
 
     def output_shape(self, shape: Sequence[int]) -> Shape:
         """The shape of the first output, given that of the first input."""
@@ -245,19 +247,21 @@ class Operator:
         check_specs(self._definition.input_names, specs, operation.inputs)
         return operation
 
-    def _backward(self, specs: Sequence[Spec]) -> Operation:
-        has_indices = len(specs) == 3
-        pool = describe(self, *specs[0], return_indices=has_indices)
+    def _backward(self, specs: Sequence[Spec], names: Sequence[str]) -> Operation:
+        has_indices, boxes = "indices" in names, tuple(specs[1 : names.index("grad")])
+        pool = describe(self, *specs[0], others=boxes, return_indices=has_indices)
         if isinstance(pool, Fractional):
             if not has_indices:
                 raise PoolingError("a fractional pool's backward needs the forward call's indices")
             pool = pool.stand_in()
-        if not isinstance(pool, Windowed):
+        if not isinstance(pool, Windowed | Regions):
             raise PoolingError(f"{self} has no backward: only pools do")
         if has_indices and len(pool.outputs) == 1:
             raise PoolingError(f"indices were given, but {self} has none")
-        gradient = gradient_of(pool, has_indices)
-        check_specs(("x", "grad", "indices")[: len(specs)], specs, gradient.inputs)
+        gradient = (
+            RegionsGradient(pool) if isinstance(pool, Regions) else gradient_of(pool, has_indices)
+        )
+        check_specs(names, specs, gradient.inputs)
         return gradient
 
     def _remember(self, runner: _Runner, options: tuple[Any, ...]) -> None:

@@ -21,6 +21,7 @@ SUITES = {
     "extra": "poolsmith.bench.standings:extra_suite",
     "signals": "poolsmith.bench.signals:run",
     "arrays": "poolsmith.bench.downsampling:run",
+    "regions": "poolsmith.bench.regions:run",
     "scaling": "poolsmith.bench.scaling:run",
     "networks": "poolsmith.bench.networks:run",
     "volumes": "poolsmith.bench.volumes:run",

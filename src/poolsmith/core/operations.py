@@ -11,6 +11,7 @@ from poolsmith.core.dtypes import DType, Shape, is_float
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.pool import Numbering, Pool, Spec, Windowed, resized
 from poolsmith.core.reductions import Magnitude, Max, Mean, Norm
+from poolsmith.core.regions import Regions, RegionsGradient
 from poolsmith.core.weights import Weighing
 from poolsmith.core.windows import PerPlane, Sliding, adaptive
 
@@ -258,11 +259,14 @@ class Fractional:
         return Pool(self.shape, self.dtype, self.axes, windows, Max(), numbering=Numbering())
 
 
-Operation: TypeAlias = Windowed | Unpool | Gradient | Adjoint | Mask | Unmask | Totals | Fractional
+_Boxed: TypeAlias = Regions | RegionsGradient
+Operation: TypeAlias = (
+    Windowed | Unpool | Gradient | Adjoint | Mask | Unmask | Totals | Fractional | _Boxed
+)
 
 
 def require_plain_windows(operation: Operation, reader: str) -> None:
     """Refuse by name any window but a `Pool`'s, for a reader that knows no other."""
-    forward = operation.forward if isinstance(operation, Adjoint) else operation
-    if isinstance(forward, Windowed) and not isinstance(forward, Pool):
+    forward = operation.forward if isinstance(operation, Adjoint | RegionsGradient) else operation
+    if isinstance(forward, Windowed | Regions) and not isinstance(forward, Pool):
         raise forward.refused_by(reader)

@@ -127,6 +127,8 @@ class Definition(ABC):
     dialect: ClassVar[str]
     name: ClassVar[str]
     input_names: ClassVar[tuple[str, ...]] = ("x",)
+    box_names: ClassVar[tuple[str, ...]] = ()
+    """The inputs that hold boxes, which a gradient needs too."""
     channels_last: ClassVar[bool] = False
     """Of the default layout."""
     settles: ClassVar[bool] = False

@@ -25,6 +25,7 @@ DIALECTS = (
     "timvx",
     "acl",
     "cvitek",
+    "torchvision",
 )
 _DEEPEST = 8
 _MOST_BITS = 1024  # a float's range; Python refuses to print much longer numbers

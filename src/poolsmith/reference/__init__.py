@@ -20,8 +20,9 @@ from poolsmith.core.operations import (
     gradient_of,
 )
 from poolsmith.core.pool import Numbering, Pool
+from poolsmith.core.regions import Regions, RegionsGradient
 from poolsmith.core.weights import Weighing
-from poolsmith.reference import backward, forward, gathered, weighing
+from poolsmith.reference import backward, forward, gathered, regions, weighing
 
 __all__ = ["run"]
 
@@ -48,6 +49,10 @@ def run(operation: Operation, *inputs: Array) -> tuple[Array, ...]:
                 return forward.totals(operation.pool, *arrays)
             case Fractional():
                 return forward.fractional(operation, *arrays)
+            case Regions():
+                return regions.forward(operation, *arrays)
+            case RegionsGradient():
+                return (regions.backward(operation, *arrays),)
             case Mask():
                 return (backward.mask(operation, *arrays),)
             case Unmask():

@@ -1,6 +1,7 @@
 """Moving an existing model, or existing code, onto the kernels."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
@@ -9,7 +10,8 @@ from torch.nn import Module
 
 from poolsmith.torch import _gpu, functional, nn
 from poolsmith.torch._interception import Intercepting
-from poolsmith.torch._private import context_decorator, has_saved_tensor_hooks
+from poolsmith.torch._ops import regions
+from poolsmith.torch._private import context_decorator, has_saved_tensor_hooks, script_as
 
 _Model = TypeVar("_Model", bound=Module)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -35,6 +37,11 @@ def accelerate(model: _Model, gpu: bool = False) -> _Model:
 
 
 class _Accelerating(Intercepting):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if not kwargs and (name := regions.torchvision_name(func)) and not _may_be_replayed():
+            return regions.in_place_of(name, *args)
+        return super().__torch_function__(func, types, args, kwargs)
+
     def __call__(self, function: _Function) -> _Function:
         return context_decorator(accelerated, function)  # type: ignore[no-any-return, no-untyped-call]
 
@@ -69,7 +76,31 @@ def _accelerated_class(kind: type[Module], gpu: bool) -> type[Module]:
             base = ours if kind is builtin else kind
             forward = _gpu.FORWARDS[ours] if gpu else ours.forward
             return base if base.forward is forward else _subclass(base, forward, gpu)  # type: ignore[arg-type]
+    # A model that holds torchvision's modules has imported them.
+    for builtin, forward in (
+        _torchvision_forwards().items() if "torchvision.ops" in sys.modules else ()
+    ):
+        if issubclass(kind, builtin) and kind.forward is builtin.forward:
+            return _subclass(kind, forward, gpu)  # type: ignore[arg-type]
     return kind
+
+
+@functools.cache
+def _torchvision_forwards() -> dict[type[Module], Callable[..., Any]]:
+    ops = sys.modules["torchvision.ops"]
+    names = {name: _intercepted(getattr(ops, name)) for name in ("roi_align", "roi_pool")}
+    names["_multiscale_roi_align"] = _intercepted(ops.poolers._multiscale_roi_align)
+    kinds = ops.RoIAlign, ops.RoIPool, ops.MultiScaleRoIAlign
+    return {kind: nn.rebound(kind.forward, **names) for kind in kinds}
+
+
+def _intercepted(function: Callable[..., Any]) -> Callable[..., Any]:
+    def call(*args: Any, **keywords: Any) -> Any:
+        with accelerated():
+            return function(*args, **keywords)
+
+    script_as(call, function)
+    return call
 
 
 @functools.cache

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from poolsmith.torch import functional
+from poolsmith.torch._ops.arguments import GENERICS
 
 _INDEXED = {"return_indices": True}
 
@@ -15,6 +16,8 @@ _INDEXED = {"return_indices": True}
 def _spellings() -> Iterator[tuple[Callable[..., Any], tuple[str, dict[str, bool]]]]:
     """Each of PyTorch's functions, with its name in `functional` and the keywords it implies."""
     for name in functional.__all__:
+        if name not in GENERICS:
+            continue
         yield getattr(torch.nn.functional, name), (name, {})
         if with_indices := getattr(torch.nn.functional, f"{name}_with_indices", None):
             yield with_indices, (name, _INDEXED)

@@ -22,6 +22,7 @@ FUNCTION_MODULES = frozenset(
     {"torch", "torch.functional", "torch.nn.functional", "torch._C._nn", "torch._ops.aten"}
 )
 """The `__module__` of PyTorch's ordinary operators, as a captured graph calls them."""
+OPERATOR_TYPES = (torch._ops.OpOverloadPacket, torch._ops.OpOverload)
 EXAMPLE_KEY = "example_value"
 """Where a captured node's `meta` holds the example of its result."""
 

@@ -1,11 +1,13 @@
 """The pooling functions of `torch.nn.functional`, with the same signatures, values and errors.
 
 Whatever the kernels do not serve goes to PyTorch's own function. So does bad input, which
-therefore raises the exception that callers already handle.
+therefore raises the exception that callers already handle. `roi_align` and `roi_pool` are
+torchvision's.
 """
 
 from poolsmith.torch._ops import arguments as _arguments
 from poolsmith.torch._ops.arguments import public as _public
+from poolsmith.torch._ops.regions import roi_align, roi_pool
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -28,6 +30,8 @@ __all__ = [
     "max_unpool1d",
     "max_unpool2d",
     "max_unpool3d",
+    "roi_align",
+    "roi_pool",
 ]
 
 max_pool1d = _public("max_pool1d", _arguments.max_pool)

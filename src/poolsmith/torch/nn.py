@@ -1,7 +1,8 @@
 """The pooling modules of `torch.nn`, as subclasses that run on poolsmith's kernels."""
 
 import types
-from typing import TypeVar
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 from torch import Tensor, nn  # noqa: F401 - TorchScript looks the annotations up here
 
@@ -39,11 +40,21 @@ def shared_forward(kind: type[nn.Module], names: dict[str, object]) -> types.Fun
     Each is a single call of `F`, so sharing the code keeps the signatures and the use of the
     attributes PyTorch's own.
     """
-    builtin = kind.forward
-    code = builtin.__code__.replace()  # a copy, which torch.compile counts apart
-    forward = types.FunctionType(code, names, argdefs=builtin.__defaults__)
-    forward.__annotations__ = builtin.__annotations__
-    return forward
+    return _in_scope(kind.forward, names)
+
+
+def rebound(function: Callable[..., Any], **names: object) -> types.FunctionType:
+    """A copy of a function, in which these global names stand for other things."""
+    scope = function.__globals__ | names
+    del scope["__name__"]  # by which torch.compile would look them up in the original's module
+    return _in_scope(function, scope)
+
+
+def _in_scope(function: Callable[..., Any], names: dict[str, object]) -> types.FunctionType:
+    code = function.__code__.replace()  # a copy, which torch.compile counts apart
+    copy = types.FunctionType(code, names, argdefs=function.__defaults__)
+    copy.__annotations__, copy.__module__ = function.__annotations__, __name__
+    return copy
 
 
 def _on_our_functional(kind: _Kind) -> _Kind:

@@ -2,6 +2,7 @@
 
 import importlib
 import pkgutil
+import re
 
 import numpy as np
 import onnx
@@ -18,13 +19,14 @@ COUNTS_OVERHANG = "test_averagepool_3d_dilations_large_count_include_pad_is_1_ce
 def conformance_cases():
     # Importing a generator runs it; collect_testcases would run every operator's.
     for module in pkgutil.iter_modules(generators.__path__):
-        if "pool" in module.name:
+        if re.search("pool|roi", module.name):
             importlib.import_module(f"{generators.__name__}.{module.name}")
-    return [c for c in generators._NodeTestCases if "pool" in c.model.graph.node[0].op_type.lower()]
+    cases = generators._NodeTestCases
+    return [c for c in cases if re.search("[Pp]ool|Roi", c.model.graph.node[0].op_type)]
 
 
 def test_conformance(conformance_cases, engine):
-    assert len(conformance_cases) >= 63
+    assert len(conformance_cases) >= 66
     for case in conformance_cases:
         (node,) = case.model.graph.node
         attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}

@@ -7,12 +7,14 @@ from fractions import Fraction
 from typing import Any, ClassVar
 
 from poolsmith.core import checks, compare
-from poolsmith.core.dtypes import Array, Shape, is_float
+from poolsmith.core.dtypes import Array, Shape, element_type, held_by, is_float
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.operations import Unpool
 from poolsmith.core.pool import Numbering, Pool
 from poolsmith.core.reductions import Max, Mean, Norm, Reduction
+from poolsmith.core.regions import Regions, Sampling
 from poolsmith.core.windows import DivisorRule, Sliding, Windows, ceil_div, whole
+from poolsmith.dialects import regions
 from poolsmith.dialects.common import Axis, entries, spatial, windows_over
 from poolsmith.dialects.definition import Attributes, Call, Definition
 
@@ -298,6 +300,63 @@ class MaxUnpool(_Kernel):
         return Unpool(call.shape, call.dtype, axes, size, numbering, fill=call.unpool_fill())
 
 
+@dataclass(frozen=True, kw_only=True)
+class _Boxed(_Operator):
+    spatial_scale: float = 1.0
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._settings()
+
+    def _settings(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+    def _scale(self) -> float:
+        """As a model stores it, even for a float64 map."""
+        return held_by(
+            element_type("float32"), "spatial_scale", regions.spatial_scale(self.spatial_scale)
+        )
+
+    def describe(self, call: Call) -> Regions:
+        return regions.over_boxes(self.name, call, *self._settings())
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoiAlign(_Boxed):
+    name: ClassVar[str] = "RoiAlign"
+    input_names: ClassVar[tuple[str, ...]] = ("X", "rois", "batch_indices")
+    box_names: ClassVar[tuple[str, ...]] = input_names[1:]
+    since: ClassVar[dict[str, int]] = {"coordinate_transformation_mode": 16}
+    mode: str = "avg"
+    output_height: int = 1
+    output_width: int = 1
+    sampling_ratio: int = 0
+    coordinate_transformation_mode: str | None = None
+    """By default "half_pixel", and before opset 16 "output_half_pixel"."""
+
+    def _settings(self) -> tuple[Any, ...]:
+        rules, given = ("output_half_pixel", "half_pixel"), self.coordinate_transformation_mode
+        rule = rules[self.opset >= 16] if given is None else given
+        sampling = Sampling(
+            regions.sampling_ratio(self.sampling_ratio, 0),
+            checks.choice("coordinate_transformation_mode", rule, rules) == "half_pixel",
+            checks.choice("mode", self.mode, ("avg", "max")) == "max",
+        )
+        bins = [checks.integer(n, getattr(self, n)) for n in ("output_height", "output_width")]
+        return tuple(bins), self._scale(), sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class MaxRoiPool(_Boxed):
+    name: ClassVar[str] = "MaxRoiPool"
+    input_names: ClassVar[tuple[str, ...]] = ("X", "rois")
+    box_names: ClassVar[tuple[str, ...]] = input_names[1:]
+    pooled_shape: Any
+
+    def _settings(self) -> tuple[Any, ...]:
+        return entries("pooled_shape", self.pooled_shape, 2), self._scale()
+
+
 OPERATORS = (
     MaxPool,
     AveragePool,
@@ -306,4 +365,6 @@ OPERATORS = (
     GlobalAveragePool,
     GlobalLpPool,
     MaxUnpool,
+    RoiAlign,
+    MaxRoiPool,
 )

@@ -14,10 +14,12 @@ from poolsmith.core.operations import (
     Unmask,
     Unpool,
 )
+from poolsmith.core.regions import Regions, RegionsGradient
 from poolsmith.kernels.cpu.backward import gradient, masks, scatter
 from poolsmith.kernels.cpu.backward.adjoint import bind_adjoint
 from poolsmith.kernels.cpu.direct import fractional
 from poolsmith.kernels.cpu.forward import bind_forward
+from poolsmith.kernels.cpu.regions.binding import bind_regions, bind_regions_gradient
 from poolsmith.kernels.cpu.runtime.launch import Launch
 from poolsmith.kernels.cpu.runtime.memory import allocator
 from poolsmith.kernels.cpu.runtime.native import Shortcut
@@ -34,6 +36,8 @@ _BINDERS: dict[type, Callable[[Any, Sequence[Layout]], pooling.BoundKernel]] = {
     Mask: masks.bind_mask,
     Unmask: masks.bind_unmask,
     Fractional: fractional.bind_fractional,
+    Regions: bind_regions,
+    RegionsGradient: bind_regions_gradient,
 }
 
 
@@ -93,6 +97,8 @@ def _into(operation: Operation | None, step: pooling.BoundKernel, inputs: int) -
     def into(*arrays: Array) -> tuple[Array, ...]:
         if unpool is not None:  # a refusal must leave the caller's array as it was
             scatter.refuse_bad_indices(unpool, arrays[inputs - 1])
+        elif isinstance(operation, RegionsGradient) and operation.forward.indexed:
+            operation.check_indices(arrays[inputs - 1])
         step(*arrays)
         return arrays[inputs:]
 

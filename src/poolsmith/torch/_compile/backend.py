@@ -18,6 +18,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 from poolsmith.torch import _interception, _private, functional
 from poolsmith.torch._compile import captured
 from poolsmith.torch._compile.rules import RULES
+from poolsmith.torch._ops import regions
 
 _log = logging.getLogger("poolsmith.torch")
 
@@ -64,6 +65,10 @@ def _send_to_kernels(graph: Graph) -> Iterator[str]:
     for node in graph.nodes:
         inputs = map(captured.example, node.all_input_nodes)
         if not any(isinstance(x, Tensor) and x.is_cpu for x in inputs):
+            continue
+        if not node.kwargs and (name := regions.torchvision_name(node.target)):
+            node.target, node.args = regions.in_place_of, (name, *node.args)
+            yield "a pool of boxes sent to poolsmith"
             continue
         if node.target is torch.nn.functional.interpolate:
             if "area" not in (node.kwargs.get("mode"), *node.args[3:4]):

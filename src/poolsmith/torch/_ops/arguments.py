@@ -29,7 +29,7 @@ _HALVES = (torch.float16, torch.bfloat16)
 _FLOATS = (torch.float32, torch.float64, *_HALVES)
 _NUMBERS = (*_FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
-_generics: dict[str, Callable[..., Any]] = {}
+GENERICS: dict[str, Callable[..., Any]] = {}
 _functions: dict[str, Callable[..., Any]] = {}
 
 
@@ -42,11 +42,15 @@ def _require(condition: object) -> None:
         raise _NotServedError
 
 
+def is_plain(value: Any) -> bool:
+    plain_type = type(value) is Tensor or type(value) is torch.nn.Parameter
+    return plain_type and value.layout == torch.strided and not value.is_nested
+
+
 def _tensor(value: Any, dtypes: tuple[torch.dtype, ...]) -> Tensor:
     """`value`, if it is a plain tensor with elements of one of these types."""
-    _require(type(value) is Tensor or type(value) is torch.nn.Parameter)
+    _require(is_plain(value))
     tensor: Tensor = value
-    _require(tensor.layout == torch.strided and not tensor.is_nested)
     _require(tensor.dtype in dtypes and tensor.numel() > 0)
     return tensor
 
@@ -278,7 +282,7 @@ def max_unpool(
     return operators.max_unpool(x, indices, *window, output_size)  # type: ignore[no-any-return]
 
 
-def _needs_builtin_operators() -> bool:
+def needs_builtin_operators() -> bool:
     """Exported graphs must run without poolsmith, and transforms need rules that ours lack."""
     return (
         torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
@@ -299,7 +303,7 @@ def public(
 
     def function(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
         # Our own backend finds PyTorch's pools in the graph, and rewrites around them.
-        if not _needs_builtin_operators() and _backend() != "poolsmith":
+        if not needs_builtin_operators() and _backend() != "poolsmith":
             try:
                 # Read from the name: torch.compile would make a captured integer symbolic.
                 return generic(int(name[-2]), gpu, *args, **kwargs)
@@ -316,11 +320,11 @@ def public(
     # torch.compile counts recompilations by code object, so each function gets its own.
     function.__code__ = function.__code__.replace(co_name=name)
     script_as(function, builtin)
-    _generics[name] = generic
+    GENERICS[name] = generic
     _functions.setdefault(name, function)
     return function
 
 
 def for_gpu(name: str) -> Callable[..., Any]:
     """The function of this name once more, but it takes CUDA tensors too."""
-    return public(name, _generics[name], gpu=True)
+    return public(name, GENERICS[name], gpu=True)

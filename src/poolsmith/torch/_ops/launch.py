@@ -16,6 +16,7 @@ from poolsmith.core.dtypes import DTYPE_NAMES, Array, element_type
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.operations import Gradient, Operation
 from poolsmith.core.pool import Spec
+from poolsmith.core.regions import RegionsGradient
 from poolsmith.kernels.gpu.arrays import TorchArray
 from poolsmith.kernels.layout import Layout
 from poolsmith.torch._private import NATIVE_LIBRARY, suggest_memory_format
@@ -51,7 +52,7 @@ class TensorLaunch:
 
     def __init__(self, operation: Operation, inputs: Sequence[Tensor], channels_last: bool) -> None:
         # A gradient here never reads x, so x is not kept for it: the first input stands in.
-        unread = operation.inputs[:1] if isinstance(operation, Gradient) else ()
+        unread = operation.inputs[:1] if isinstance(operation, Gradient | RegionsGradient) else ()
         found = (*unread, *(spec_of(t.shape, t.dtype) for t in inputs))
         if found != operation.inputs:
             raise PoolingError(f"the inputs are {found}: they must be {operation.inputs}")

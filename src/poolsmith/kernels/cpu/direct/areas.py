@@ -18,11 +18,11 @@ from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.missing import is_absent
 from poolsmith.kernels.codegen.numerics import add_product
+from poolsmith.kernels.codegen.transposes import block_cells, into_lanes, out_of_lanes
 from poolsmith.kernels.codegen.vector import F64, Int, Kind, Value, select, smaller
 from poolsmith.kernels.cpu.direct.axes import Axis, axes_of, is_dense
 from poolsmith.kernels.cpu.direct.kernel import digits
 from poolsmith.kernels.cpu.direct.results import as_result, marked
-from poolsmith.kernels.cpu.direct.staging import block_cells, into_lanes, out_of_lanes
 from poolsmith.kernels.cpu.direct.weighing import working_kind
 from poolsmith.kernels.cpu.runtime.host import host
 from poolsmith.kernels.cpu.runtime.launch import Frame, Launch, Work

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.elements import Element
+from poolsmith.kernels.codegen.transposes import block_cells, into_lanes, out_of_lanes
 from poolsmith.kernels.codegen.vector import (
     Int,
     Kind,
@@ -17,7 +18,7 @@ from poolsmith.kernels.codegen.vector import (
     smaller,
 )
 from poolsmith.kernels.cpu.direct.axes import Extent
-from poolsmith.kernels.cpu.direct.staging import Staging, block_cells, into_lanes, out_of_lanes
+from poolsmith.kernels.cpu.direct.staging import Staging
 from poolsmith.kernels.cpu.direct.tile import Combiner, Places, Sink, Tile
 from poolsmith.kernels.cpu.runtime.launch import Frame
 from poolsmith.kernels.cpu.runtime.memory import LINE

@@ -12,20 +12,15 @@ each cell is a whole vector, and the row is the axis down which windows share wo
     cell 1  b h n t
 """
 
-import itertools
 import math
-from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from poolsmith.core.dtypes import Array
 from poolsmith.core.windows import ceil_div
-from poolsmith.kernels.codegen.code import Code
-from poolsmith.kernels.codegen.vector import Int, Kind, Value, join
 from poolsmith.kernels.cpu.direct.axes import Form
 
-_SHUFFLED_BYTES = 16  # every processor shuffles cheaply within so many
 _SPARE_CELLS = 16
 
 
@@ -129,35 +124,3 @@ class Staging(NamedTuple):
         places, ends = np.nonzero(changes)
         offsets = np.array(self.patch())[places[::2]]
         return list(zip(offsets.tolist(), ends[::2].tolist(), ends[1::2].tolist(), strict=True))
-
-
-def block_cells(kind: Kind, lanes: int) -> int:
-    """The cells of each lane that are transposed at once."""
-    return min(max(_SHUFFLED_BYTES // kind.size, 1), lanes)
-
-
-def into_lanes(code: Code, kind: Kind, lanes: int, run_at: Callable[[int], Int]) -> list[Value]:
-    """A vector for each of a block's cells, given the address of each lane's run of them."""
-    cells = block_cells(kind, lanes)
-    runs = [code.load(run_at(lane), kind, cells) for lane in range(lanes)]
-    return _transposed([join(runs[first::cells]) for first in range(cells)])
-
-
-def out_of_lanes(code: Code, block: Sequence[Value], run_at: Callable[[int], Int]) -> None:
-    cells = len(block)
-    for first, vector in enumerate(_transposed(block)):
-        for lane in range(0, vector.lanes, cells):
-            code.store(run_at(first + lane), vector.pick(range(lane, lane + cells)))
-
-
-def _transposed(vectors: Sequence[Value]) -> list[Value]:
-    """Each square of lanes, by interleaving the vectors' first half with the second, log times."""
-    side, lanes, half = len(vectors), vectors[0].lanes, len(vectors) // 2
-    squares = list(itertools.product(range(0, lanes, side), range(half), (0, lanes)))
-    for _ in range(side.bit_length() - 1):
-        vectors = [
-            a.pick([square + part + lane + which for square, lane, which in squares], b)
-            for a, b in zip(vectors[:half], vectors[half:], strict=True)
-            for part in (0, half)
-        ]
-    return list(vectors)

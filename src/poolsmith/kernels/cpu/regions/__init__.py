@@ -1,0 +1,1 @@
+"""Pools over boxes, and their gradients. Channels lie in the vectors."""
