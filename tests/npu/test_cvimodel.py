@@ -90,3 +90,9 @@ def test_a_scale_past_float32_is_refused(tmp_path, scale):
     program = npu.compile(ps.parse("max_pool(2)"), (4, 4), input_quant=ps.Quant(scale))
     with pytest.raises(ps.PoolingError, match="x's scale"):
         program.save(tmp_path / "pool.cvimodel")
+
+
+def test_a_model_that_cannot_exist_is_refused_before_it_is_simulated(tmp_path, capsys, monkeypatch):
+    monkeypatch.setattr("poolsmith.npu.verify.verified", None)
+    assert tile(POOL, "--shape", "1,3,8,8", "--chip", TINY, "-o", tmp_path / "pool.cvimodel") == 2
+    assert "no encoding" in capsys.readouterr().err

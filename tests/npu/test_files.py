@@ -188,3 +188,20 @@ def test_tile_refuses_in_one_line(capsys, option):
     assert tile("max_pool(2)", "--shape", "1,3,8,8", *option) == 2
     out, err = capsys.readouterr()
     assert (out, err.count("\n")) == ("", 1)
+
+
+def test_tile_keeps_its_chip_file(tmp_path, capsys):
+    (chip := tmp_path / "chip.toml").write_bytes(TINY.read_bytes())
+    assert tile("max_pool(2)", "--shape", "1,4,8,8", "--chip", chip, "-o", chip) == 2
+    assert "it holds the chip" in capsys.readouterr().err
+    assert chip.read_bytes() == TINY.read_bytes()
+
+
+def test_a_chips_name_stays_text_in_its_plot(tmp_path):
+    import matplotlib
+
+    (chip := tmp_path / r"$\frac$ 5.toml").write_text("version = 1\nlanes = 4\nlane_bytes = 8192")
+    options = "--chip", chip, "--plot", tmp_path / "tiles.svg"
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        assert tile("max_pool(2)", "--shape", "1,4,8,8", *options) == 0
+    assert r"$\frac$ 5" in (tmp_path / "tiles.svg").read_text()

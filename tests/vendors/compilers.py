@@ -27,7 +27,8 @@ def answers(python, target, models):
         paths = [Path(folder, f"{n}.onnx") for n in range(len(new))]
         for path, data in zip(paths, new.values(), strict=True):
             path.write_bytes(data)
-        command = [python, "-I", _JUDGES / f"{judge.compiler}_child.py", *words, *paths]
+        script = _JUDGES / f"{judge.compiler}_child.py"
+        command = [python, "-I", script, *words, "--seconds", "600", *paths]
         if new:
             with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as child:
                 for file, line in zip(new, child.stdout, strict=True):

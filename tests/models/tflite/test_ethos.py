@@ -96,3 +96,15 @@ def test_an_inexact_rewrite_is_applied_only_when_allowed(tmp_path):
     inputs = tools.inputs_for(cases, np.random.default_rng(0))
     (want,), (got,) = tools.litert(before, inputs), tools.litert(after, inputs)
     assert abs(got.astype(int) - want).max() <= 1
+
+
+@pytest.mark.parametrize(("kind", "kernel", "stride"), [(MAX, 5, 4), (MAX, 7, 5), (AVERAGE, 5, 4)])
+def test_no_rewrite_keeps_a_stride_that_vela_unrolls(kind, kernel, stride, tmp_path):
+    case = Case(kind, (1, 96, 96, 8), (kernel,) * 2, (stride,) * 2, "SAME")
+    before, after = (
+        tools.write(tools.build([case]), tmp_path / "in.tflite"),
+        tmp_path / "out.tflite",
+    )
+    assert legalize(before, "ethos-u55", after, verify=True)["ok"]
+    placed = tools.placed(after, "ethos-u55")
+    assert placed["CPU"] == 0 < placed["NPU"] < 50

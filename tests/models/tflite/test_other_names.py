@@ -64,3 +64,19 @@ def test_a_reduction_over_spatial_axes_is_a_pool(
 def test_a_mean_over_features_is_no_finding(tmp_path, small):
     path, _ = reduction(tmp_path / "in.tflite", "MEAN", (1, 81, 64), [2], True, "float32")
     assert statuses(check(path, small)) == []
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes", "status"),
+    [
+        ((2, 398, 16), [1], "legal"),
+        ((1, 8000, 8), [1], "rewritten"),
+        ((1, 9, 9, 8), [3], "rewritten"),
+    ],
+)
+def test_a_mean_is_legal_where_vela_runs_it(shape, axes, status, tmp_path):
+    path, _ = reduction(tmp_path / "in.tflite", "MEAN", shape, axes, False, "int8")
+    assert (tools.placed(path, "ethos-u55")["CPU"] == 0) == (status == "legal")
+    report = legalize(path, "ethos-u55", out := tmp_path / "out.tflite", allow_error=1)
+    assert statuses(report) == [status]
+    assert tools.placed(out, "ethos-u55")["CPU"] == 0

@@ -165,3 +165,33 @@ def test_a_size_that_the_model_cannot_take_is_refused(tmp_path):
     model = tools.build([replace(LEGAL, dynamic=(1, 2))])
     with pytest.raises(PoolingError, match="does not fit the input 'x0', which is 1,\\?,\\?,2"):
         check(tools.write(model, tmp_path / "in.tflite"), "ethos-u55", shape=(1, 8, 8, 3))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "pads", "folds"),
+    [
+        ("float32", -np.inf, (1, 1), True),
+        ("int8", -128, (1, 1), True),
+        ("float32", 0, (1, 1), False),
+        ("int8", -128, (2, 0), False),
+    ],
+)
+def test_a_pad_that_is_same_padding_is_folded_into_a_maximum(
+    dtype, value, pads, folds, tmp_path, small
+):
+    model = tools.build([tools.Case(tools.MAX, (1, 11, 11, 4), (3, 3), (2, 2), dtype=dtype)])
+    graph, case = model.subgraphs[0], tools.Case(tools.MAX, (1, 9, 9, 4), (1, 1), dtype=dtype)
+    x, filler = (tools.build([case]).subgraphs[0].tensors[0] for _ in range(2))
+    x.name, filler.name, filler.shape, filler.buffer = "input", "value", [1], 2
+    graph.tensors += [x, schema.TensorT([4, 2], schema.TensorType.INT32, 1, "pads"), filler]
+    constants = np.array([0, 0, *pads, *pads, 0, 0], "<i4"), np.array([value], dtype)
+    model.buffers += [schema.BufferT(data=constant.view("u1")) for constant in constants]
+    code = schema.BuiltinOperator.PADV2
+    model.operatorCodes.append(schema.OperatorCodeT(code, None, 2, code))
+    graph.operators.insert(0, schema.OperatorT(1, [2, 3, 4], [0]))
+    graph.inputs = [2]
+    path, out = tools.write(model, tmp_path / "in.tflite"), tmp_path / "out.tflite"
+    assert legalize(path, small, out)["summary"] == {"rewritten" if folds else "legal": 1}
+    assert len(tools.read(out).subgraphs[0].operators) == (1 if folds else 2)
+    inputs = tools.inputs_for([case], np.random.default_rng(0))
+    np.testing.assert_array_equal(tools.litert(out, inputs), tools.litert(path, inputs))

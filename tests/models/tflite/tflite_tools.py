@@ -1,5 +1,6 @@
 """TFLite models of independent pools, and the two tools that judge them: LiteRT and Vela."""
 
+import re
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -110,14 +111,25 @@ def litert(path, inputs):
     return [interpreter.get_tensor(d["index"]) for d in interpreter.get_output_details()]
 
 
-def left_on_cpu(path, target):
-    """The outputs' names of the operators that Vela does not put on the NPU."""
+def _vela(path, target):
+    """Its report, and the model that it makes."""
     folder = path.parent / f"vela-{target}"
     command = [sys.executable, "-m", "ethosu.vela", path, "--output-dir", folder]
     command += ["--accelerator-config", ACCELERATORS[target]]
     done = subprocess.run(command, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout[-2000:] + done.stderr[-2000:]
-    model = read(folder / f"{path.stem}_vela.tflite")
+    return done.stdout, read(folder / f"{path.stem}_vela.tflite")
+
+
+def placed(path, target):
+    """The numbers of operators that Vela makes for the "CPU" and the "NPU"."""
+    counts = re.findall(r"(CPU|NPU) operators = (\d+)", _vela(path, target)[0])
+    return {place: int(count) for place, count in counts}
+
+
+def left_on_cpu(path, target):
+    """The outputs' names of the operators that Vela does not put on the NPU."""
+    _, model = _vela(path, target)
     return {
         graph.tensors[op.outputs[0]].name.decode()
         for graph in model.subgraphs

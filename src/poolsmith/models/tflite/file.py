@@ -1,22 +1,20 @@
 """The pools of a TFLite model."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from poolsmith.core.atomic import replacing
 from poolsmith.core.errors import PoolingError
 from poolsmith.models.checker import Checker
 from poolsmith.models.options import Options
-from poolsmith.models.pool_node import (
-    PoolNode,
-    reading,
-)
+from poolsmith.models.pool_node import FOLDED_PAD, PoolNode, reading
 from poolsmith.models.tflite import flatbuffer
 from poolsmith.models.tflite.flatbuffer import text
 from poolsmith.models.tflite.isolation import isolated, quantise
 from poolsmith.models.tflite.pools import located_pools
 from poolsmith.models.tflite.runtime import LiteRT, fix_shapes
-from poolsmith.models.tflite.splice import TFLiteSplicer
+from poolsmith.models.tflite.splice import TFLiteSplicer, drop_if_unread
 from poolsmith.models.verdict import Growth, Verdict, applied, rewrites
 from poolsmith.rewrite import Graph, Target, for_format
 
@@ -57,7 +55,9 @@ class TFLiteFile:
                 )
         if pool_node.written.minimum:
             raise PoolingError("a minimum is rewritten only in ONNX")
-        found = next(found for found in self._pools if found.node.kind == pool_node.kind)
+        found = next(found for found in self._pools if pool_node.kind in _kinds(found.node))
+        if found.node.kind != pool_node.kind:
+            graph = replace(graph, rules=(FOLDED_PAD,))
         before, after = (isolated(self._model, found, steps) for steps in (None, graph))
         added = len(flatbuffer.pack(after)) - len(flatbuffer.pack(before))
         return Growth(len(after.subgraphs[0].operators), max(added, 0))
@@ -75,8 +75,12 @@ class TFLiteFile:
         verdicts = list(map(checker.verdict, self.pool_nodes))
         graphs, splicer = rewrites(verdicts), TFLiteSplicer(self._model)
         for number, graph in graphs.items():
-            subgraph, op, node = self._pools[number]
-            splicer.replace(subgraph, op, graph, node)
+            found = self._pools[number]
+            subgraph, op, node, _ = found.as_read_by(graph)
+            found.op.inputs = op.inputs
+            splicer.replace(subgraph, found.op, graph, node)
+            if op is not found.op:
+                drop_if_unread(subgraph, found.pad)
         with replacing(output) as partial:
             if graphs or self._fixed:
                 partial.write_bytes(flatbuffer.pack(self._model))
@@ -84,3 +88,7 @@ class TFLiteFile:
             else:
                 partial.write_bytes(self._data)
         return applied(verdicts)
+
+
+def _kinds(node: PoolNode) -> list[str]:
+    return [each.kind for each in (node, node.folded) if each]

@@ -14,7 +14,7 @@ _ASSUMED_SCALE = 1 / 16
 
 
 def isolated(model: Any, found: Located, graph: Graph | None) -> Any:
-    subgraph, old, node = found
+    subgraph, old, node, _ = found.as_read_by(graph) if graph else found
     tensors = [copy(subgraph.tensors[number]) for number in (*old.inputs, *old.outputs)]
     buffers = [schema.BufferT(), *(model.buffers[t.buffer] for t in tensors[1:-1])]
     for number, tensor in enumerate(tensors):

@@ -1,16 +1,21 @@
 """Which TFLite operators are pools, under whatever name, and what each one means."""
 
 from collections.abc import Iterator
+from copy import copy
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from ai_edge_litert import schema_py_generated as schema
 
+from poolsmith.core.dtypes import Array
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.quant import Quant
+from poolsmith.core.reductions import least
+from poolsmith.core.windows import same_pads
 from poolsmith.models.pool_node import DynamicShape, PoolNode, as_reduction, sizes
 from poolsmith.models.tflite.flatbuffer import builtin_code, names, text
+from poolsmith.rewrite import Graph
 
 _OPERATORS = names(schema.BuiltinOperator)
 _TYPES = names(schema.TensorType)
@@ -26,11 +31,22 @@ class Located(NamedTuple):
     subgraph: Any
     op: Any
     node: PoolNode
+    pad: Any = None
+    """The Pad ahead, if the node can be `folded`."""
+
+    def as_read_by(self, graph: Graph) -> "Located":
+        """With the input that one of its rewrites takes."""
+        if (node := self.node.rewritten_as(graph)) is self.node:
+            return self
+        op = copy(self.op)
+        op.inputs = [self.pad.inputs[0]]
+        return Located(self.subgraph, op, node)
 
 
 def located_pools(model: Any) -> Iterator[Located]:
     for index, subgraph in enumerate(model.subgraphs):
         scope = (text(subgraph.name) or f"subgraph {index}") if index else ""
+        makers = {int(op.outputs[0]): op for op in _padders(model, subgraph)}
         for op in subgraph.operators or ():
             code = model.operatorCodes[op.opcodeIndex]
             kind = text(code.customCode) or _OPERATORS.get(builtin_code(code), "")
@@ -43,7 +59,45 @@ def located_pools(model: Any) -> Iterator[Located]:
                     name, scope, "tflite", kind, {}, sizes_of(x) or None, _TYPES[x.type].lower()
                 )
                 if meant := _meaning(model, Located(subgraph, op, node)):
-                    yield Located(subgraph, op, _quantised(meant, x, y))
+                    found = Located(subgraph, op, _quantised(meant, x, y))
+                    pad = makers.get(int(op.inputs[0]))
+                    yield _with_pad(model, found, pad) if pad and kind == "MAX_POOL_2D" else found
+
+
+def _padders(model: Any, subgraph: Any) -> Iterator[Any]:
+    for op in subgraph.operators or ():
+        if builtin_code(model.operatorCodes[op.opcodeIndex]) == schema.BuiltinOperator.PADV2:
+            yield op
+
+
+def _with_pad(model: Any, found: Located, pad: Any) -> Located:
+    """A maximum can say the Pad ahead of it if that is SAME padding, with the lowest value."""
+    node, given = found.node, found.node.attributes
+    x, *operands = (found.subgraph.tensors[number] for number in pad.inputs)
+    pairs, value = (*(_constant(model, tensor) for tensor in operands), None)[:2]
+    shape = sizes_of(x)
+    if pairs is None or value is None or len(shape) != 4 or None in shape[1:3]:
+        return found
+    windows = (
+        (given["filter_height"], given["stride_h"]),
+        (given["filter_width"], given["stride_w"]),
+    )
+    if node.unreadable or given["padding"] != "VALID" or min(map(min, windows)) < 1:
+        return found
+    same = [same_pads(n or 0, *w, 1) for n, w in zip(shape[1:3], windows, strict=True)]
+    other = replace(node, name="", scope="", attributes={**given, "padding": "SAME"}, shape=shape)
+    other = _quantised(other, x, found.subgraph.tensors[found.op.outputs[0]])
+    says = pairs.tolist() == [0, 0, *same[0], *same[1], 0, 0] and other.quants == node.quants
+    if not (says and value.tolist() == [least(value.dtype)]):
+        return found
+    node = replace(node, folded=other, after_infinity=value.dtype.kind == "f")
+    return found._replace(node=node, pad=pad)
+
+
+def _constant(model: Any, tensor: Any) -> Array | None:
+    if (stored := model.buffers[tensor.buffer].data) is None:
+        return None
+    return np.frombuffer(bytes(stored), np.dtype(_TYPES[tensor.type].lower()).newbyteorder("<"))
 
 
 def _meaning(model: Any, found: Located) -> PoolNode | None:
@@ -68,14 +122,12 @@ def _meaning(model: Any, found: Located) -> PoolNode | None:
 
 def _reduction(model: Any, found: Located) -> PoolNode | None:
     """The pool that a reduction is, if its axes are spatial or are the channels of planes."""
-    subgraph, op, node = found
-    tensor, rank = subgraph.tensors[op.inputs[1]], len(node.shape or ())
-    stored = model.buffers[tensor.buffer].data
+    subgraph, op, node, _ = found
+    stored, rank = _constant(model, subgraph.tensors[op.inputs[1]]), len(node.shape or ())
     # Wider integers are sizes and ids.
     if stored is None or rank not in (3, 4, 5) or node.dtype in ("int32", "int64", "bool"):
         return None
-    kind = np.dtype(_TYPES[tensor.type].lower()).newbyteorder("<")
-    axes = {int(axis) % rank for axis in np.frombuffer(bytes(stored), kind)}
+    axes = {int(axis) % rank for axis in stored}
     across = axes == {3} and rank == 4 and not _normalises(model, found)
     if not (across or (axes and axes <= set(range(1, rank - 1)))):
         return None

@@ -68,6 +68,13 @@ class TFLiteSplicer:
         return len(codes) - 1
 
 
+def drop_if_unread(subgraph: Any, op: Any) -> None:
+    """Its tensors stay, so that no number moves."""
+    readers = (*(other.inputs for other in subgraph.operators), subgraph.outputs)
+    if not any(op.outputs[0] in numbers for numbers in readers if numbers is not None):
+        subgraph.operators.remove(op)
+
+
 class _Writer:
     """The operators of one graph."""
 
