@@ -356,7 +356,7 @@ MEASURES: dict[str, Measure[PoolMeasures]] = {
         PoolMeasures.flat_alignment,
         no_rule="a rewrite would end in a reshape that the NPU does not run: keep the pooled axes",
     ),
-    "in_rewrite": Measure("being part of a rewrite", lambda s: s.written.in_rewrite, FLAG),
+    "in_rewrite": Measure("a rewrite", lambda s: s.written.in_rewrite, FLAG),
     "storage_order": Measure("storage_order=1", lambda s: s.written.storage_order, FLAG),
     "global_lp_opset": Measure("the opset of GlobalLpPool", lambda s: s.written.global_lp_opset),
     "adaptive": Measure(
