@@ -25,7 +25,7 @@ from tests.vendors.seeded_pools import model_of, pools
 CHIPS = ("rk3588", "rk3576", "rk3566", "rk3568", "rv1106")
 VERDICTS = Path(__file__).with_name("verdicts.json")
 LEFT_ALONE = "-"
-SEED = 6113
+SEED = 9277
 # The activations that each vendor's guide asks of ONNX Runtime's quantiser.
 _ACTIVATIONS = {"qnn-htp": "QUInt8"}
 _WITH_NETWORKS = ("rk3588", "qnn-htp")
