@@ -4,16 +4,15 @@ the cost of a large Dask graph."""
 import time
 import tracemalloc
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 import poolsmith as ps
-from poolsmith.bench.settings import Settings, WrongValuesError
+from poolsmith.bench.jobs import COLUMNS, Job, measured
+from poolsmith.bench.settings import Settings
 from poolsmith.bench.tables import Column, Table
-from poolsmith.bench.timing import Timed, race
 from poolsmith.core.dtypes import Array
 from poolsmith.core.errors import import_extra
 
@@ -21,40 +20,32 @@ IMAGE = (2048, 2048)
 FIELD = (8, 720, 1440)
 VOLUME = (256, 256, 128)
 CHUNKS_A_SIDE = 47
-_MOST_ROUNDS = 3
 
 
-class _Contest(NamedTuple):
-    peer: str
-    ours: Timed
-    theirs: Timed
-    agree: Callable[[Array, Array], bool]
-
-
-def _erosion(dtype: str, kernel: int, threads: int) -> _Contest:
+def _erosion(dtype: str, kernel: int, threads: int) -> Job:
     cv2 = import_extra("cv2", "bench")
     cv2.setNumThreads(threads)
     x = np.random.default_rng(0).integers(0, 256, IMAGE).astype(dtype)
     ours = partial(ps.min_pool, x, kernel, 1, "same")
     theirs = partial(cv2.erode, x, np.ones((kernel, kernel), np.uint8))
-    return _Contest("cv2.erode", ours, theirs, np.array_equal)
+    return Job(ours, {"cv2.erode": theirs}, (x.nbytes, x.nbytes), agree=np.array_equal)
 
 
-def _mean_with_gaps(dtype: str, kernel: int, threads: int) -> _Contest:
+def _mean_with_gaps(dtype: str, kernel: int, threads: int) -> Job:
     rng, dims = np.random.default_rng(0), ("time", "lat", "lon")
     values = rng.random(FIELD).astype(dtype)
     values[rng.random(FIELD) < 0.2] = np.nan
     coordinates = {dim: np.arange(length) / 4 for dim, length in zip(dims, FIELD, strict=True)}
     x = import_extra("xarray", "bench").DataArray(values, coordinates, dims)
-    return _Contest(
-        "xarray coarsen",
+    return Job(
         partial(ps.avg_pool, x, kernel, axis=dims[1:], skipna=True),
-        lambda: x.coarsen(lat=kernel, lon=kernel).mean(),
-        partial(np.allclose, rtol=1e-5, equal_nan=True),
+        {"xarray coarsen": lambda: x.coarsen(lat=kernel, lon=kernel).mean()},
+        (x.nbytes, x.nbytes // kernel**2),
+        agree=partial(np.allclose, rtol=1e-5, equal_nan=True),
     )
 
 
-def _mode(dtype: str, side: int, threads: int) -> _Contest:
+def _mode(dtype: str, side: int, threads: int) -> Job:
     """Labels in cubes of `side` cells, in the column-major order that tinybrain needs."""
     downsample = import_extra("tinybrain", "bench").downsample_segmentation
     grid = np.random.default_rng(0).integers(1, 6, [n // side + 1 for n in VOLUME]).astype(dtype)
@@ -64,15 +55,15 @@ def _mode(dtype: str, side: int, threads: int) -> _Contest:
         cells = (x[i::2, j::2, k::2] for i, j, k in np.ndindex(2, 2, 2))
         return np.asarray(sum(cell == labels for cell in cells))
 
-    return _Contest(
-        "tinybrain",
+    return Job(
         partial(ps.mode_pool, x, (2, 2, 2)),
-        lambda: downsample(x, (2, 2, 2))[0],
-        lambda ours, theirs: np.array_equal(votes(ours), votes(theirs)),  # ties may differ
+        {"tinybrain": lambda: downsample(x, (2, 2, 2))[0]},
+        (x.nbytes, x.nbytes // 8),
+        agree=lambda ours, theirs: np.array_equal(votes(ours), votes(theirs)),  # ties may differ
     )
 
 
-_CONTESTS: dict[str, Callable[[int], _Contest]] = {
+_CONTESTS: dict[str, Callable[[int], Job]] = {
     **{
         f"min-{k}x{k}-{t}": partial(_erosion, t, k)
         for t in ("uint8", "float32")
@@ -126,23 +117,7 @@ def _graphs(names: list[str], settings: Settings) -> Table:
 
 
 def _against_peers(names: list[str], settings: Settings) -> Table:
-    effort = replace(settings.effort, rounds=min(settings.effort.rounds, _MOST_ROUNDS))
-    rows = []
-    for name in settings.track(names):
-        peer, ours, theirs, agree = _CONTESTS[name](settings.threads)
-        if not agree(np.asarray(ours()), np.asarray(theirs())):
-            raise WrongValuesError(f"poolsmith's result differs from that of {peer} for {name}")
-        times = race({"ours": ours, "theirs": theirs}, effort)
-        rows.append(
-            {"name": name, "peer": peer, **times, "speedup": times["theirs"] / times["ours"]}
-        )
-    columns = (
-        Column("name", "workload"),
-        Column("ours", "poolsmith", "seconds"),
-        Column("peer", "peer"),
-        Column("theirs", "its time", "seconds"),
-        Column("speedup", "speed-up", "ratio"),
-    )
+    rows = [measured(n, _CONTESTS[n](settings.threads), settings) for n in settings.track(names)]
     image, field, volume = ("x".join(map(str, shape)) for shape in (IMAGE, FIELD, VOLUME))
     notes = [
         f"Minima keep the size of a {image} image.",
@@ -150,4 +125,4 @@ def _against_peers(names: list[str], settings: Settings) -> Table:
         f"Modes are 2x2x2, of {volume} labels: in regions 21 cells wide, or five at random.",
         "xarray and tinybrain always use one thread.",
     ]
-    return Table("downsampling", "Minima, missing values and labels", columns, rows, notes=notes)
+    return Table("downsampling", "Minima, missing values and labels", COLUMNS, rows, notes=notes)

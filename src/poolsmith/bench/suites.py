@@ -22,6 +22,7 @@ SUITES = {
     "signals": "poolsmith.bench.signals:run",
     "arrays": "poolsmith.bench.downsampling:run",
     "regions": "poolsmith.bench.regions:run",
+    "windows": "poolsmith.bench.windows:run",
     "scaling": "poolsmith.bench.scaling:run",
     "networks": "poolsmith.bench.networks:run",
     "volumes": "poolsmith.bench.volumes:run",
