@@ -6,7 +6,8 @@ Plain Python integers mix freely with values and fold as code is built. A kernel
 
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import cache, lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
@@ -227,6 +228,12 @@ class Value:
         """An LLVM intrinsic whose operands and result all have this type."""
         nodes = [self.node, *(self.like(other).node for other in others)]
         return self._same(call(self.builder, f"llvm.{name}.{self.suffix}", self.node.type, nodes))
+
+    @contextmanager
+    def hoisting(self) -> Iterator[None]:
+        """Code goes to the block that makes this value. LLVM takes no choice out of a loop."""
+        with self.builder.goto_block(getattr(self.node, "parent", self.builder.block)):
+            yield
 
     @property
     def number(self) -> int | None:

@@ -39,11 +39,13 @@ class TileAxis:
         if self.form.edge is None:
             return position
         size, before = self.extent.border
-        if isinstance(position, Value):
+        if not isinstance(position, Value):
+            return self.form.edge.cell(position - before, size)
+        with position.hoisting():
             size, before = (
                 n.cast(position.kind) if isinstance(n, Value) else n for n in (size, before)
             )
-        return self.form.edge.cell(position - before, size)
+            return self.form.edge.cell(position - before, size)
 
     def start(self, output: Int) -> Int:
         form, extent = self.form, self.extent

@@ -37,7 +37,7 @@ _Keeping: TypeAlias = Literal["rows", "column", "ring"]
 @dataclass(frozen=True)
 class DownRing(Banded):
     after: int = 0
-    """The padding behind the row's last cell."""
+    """The padding, or the border, behind the row's last cell."""
 
     @classmethod
     def suiting(
@@ -58,8 +58,8 @@ class DownRing(Banded):
         windows = row.windows
         if not (isinstance(windows, Sliding) and _loads_shifted(row, windows, forms[-1], traits)):
             return None
-        reduced = number, len(dims) - 1
-        return cls(reduced, traits.lanes, before=windows.before, after=windows.after)
+        reduced, ends = (number, len(dims) - 1), row.border or windows
+        return cls(reduced, traits.lanes, before=ends.before, after=ends.after)
 
     def reads_flat(self, dims: Sequence[Dim], traits: Traits) -> bool:
         """Whether a stage before it may take a plane's rows as one."""
@@ -68,7 +68,11 @@ class DownRing(Banded):
             rows.strides[0] == row.size * row.strides[0]
         )
         short = row.size * traits.pixel <= traits.tuning.short_row * traits.lanes  # so never cut
-        return short and adjoin and not (traits.costly_loads or traits.scaled or rows.border)
+        return (
+            short
+            and adjoin
+            and not (traits.costly_loads or traits.scaled or rows.border or row.border)
+        )
 
     def fitted(self, room: Room, forms: Sequence[Form]) -> Self:
         lanes, most = room.traits.lanes, min(self.pixels, room.lanes)
@@ -109,10 +113,14 @@ def _loads_shifted(row: Dim, windows: Sliding, form: Form, traits: Traits) -> bo
     """Whether the row can be reduced as it is read, with a load for each tap."""
     if not _is_short(row, form, traits.tuning) or (traits.has_keys and traits.pixel > 1):
         return False
-    if form.edge or form.stride > 1 or form.kernel > traits.tuning.widest_ring:
+    if (
+        form.stride > 1
+        or form.kernel > traits.tuning.widest_ring
+        or (form.edge and not form.unpadded)
+    ):
         return False
     # Only the first and the last vector may meet padding, and each only at its own end.
-    pads = windows.before, windows.after
+    pads = (row.border or windows).before, (row.border or windows).after
     fits = min(pads) >= 0 and sum(pads) < form.kernel and sum(pads) * traits.pixel <= traits.lanes
     return fits and (windows.count - max(pads)) * traits.pixel >= traits.lanes
 
@@ -226,10 +234,10 @@ class _Descent:
         due = not guarded or index >= 0
         writers = [] if due is False else self._writers(output, guarded)
         held: list[State] = []
+        cells = {tap: start + tap for tap in range(self._kept, form.kernel)}
 
         def read(vector: _Vector) -> dict[int, State]:
-            taps = range(self._kept, form.kernel)
-            return {tap: self._read(start + tap, vector, guarded) for tap in taps}
+            return {tap: self._read(cell, vector, guarded) for tap, cell in cells.items()}
 
         def in_registers(vector: _Vector) -> None:
             fresh, first, windows = read(vector), len(held) * width, []
@@ -314,17 +322,20 @@ class _Descent:
         def load(shift: int) -> State:
             if shift not in loaded:
                 position = vector.position + shift * tile.pixel
-                loaded[shift] = self._band.read(moved, position, self._lanes, prefetches=not loaded)
+                loaded[shift] = self._band.read(
+                    moved, position, self._lanes, None, not loaded, vector.edge is None
+                )
             return loaded[shift]
 
         if not form.pooled:
             return load(0)
-        low = stage.before if vector.edge == "first" else 0
-        high = form.kernel - 1 - (stage.after if vector.edge == "last" else 0)
+        before, after = (0, 0) if form.edge else (stage.before, stage.after)
+        low = before if vector.edge == "first" else 0
+        high = form.kernel - 1 - (after if vector.edge == "last" else 0)
         terms = []
         for tap in range(form.kernel):
             inner = clamp(tap, low, high)
-            terms.append(self._shifted(load(inner - stage.before), tap, inner))
+            terms.append(self._shifted(load(inner - before), tap, inner))
         return self._reducer.merge_all(terms, self._is_in_order(self._step.outer[:-1], -1))
 
     def _shifted(self, loaded: State, tap: int, inner: int) -> State:
