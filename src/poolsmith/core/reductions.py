@@ -360,7 +360,7 @@ class Variance(Reduction):
         anchor = maths.where(count > 0, anchor, other)
         shift = other - anchor
         moved = add(rest, more, shift)
-        squares = add(squares, 1, add(others, shift, add(rest, 1, moved)))
+        squares = add(add(squares, 1, others), shift, add(rest, 1, moved))
         return anchor, count + more, add(total, 1, moved), squares
 
     def finish(

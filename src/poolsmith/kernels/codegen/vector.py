@@ -170,6 +170,12 @@ class Value:
         node = call(self.builder, name, llvm_type(self.kind), [self.node])
         return ~Value(self.builder, node, self.kind).equals(0)
 
+    def true_lanes(self) -> "Value":
+        """How many lanes of a comparison hold. Its length is a power of two."""
+        kind = Kind("u", self.lanes)
+        mask = Value(self.builder, self.builder.bitcast(self.node, llvm_type(kind)), kind)
+        return mask.cast(I64).intrinsic("ctpop")
+
     def compare(self, relation: str, other: Operand) -> "Value":
         a, b = self._paired(other)
         method = {"f": "fcmp_ordered", "i": "icmp_signed", "u": "icmp_unsigned"}[a.kind.family]

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from poolsmith.core.borders import Border, PadMode
-from poolsmith.kernels.codegen.code import Code
-from poolsmith.kernels.codegen.vector import Int, clamp, larger, select, smaller
+from poolsmith.kernels.codegen.code import Code, State
+from poolsmith.kernels.codegen.vector import Int, Value, clamp, larger, select, smaller
 
 
 class Edge(NamedTuple):
@@ -40,17 +40,26 @@ def each_vector(
 ) -> None:
     """`visit(place, lanes)` for vectors that cover a run, fewer lanes if it is short.
 
-    They lie at multiples of their length, but for the first and the last, which may overlap others.
+    One that starts at no multiple of a quarter of its length is followed by one that does, and the
+    last may overlap the one before. The loop between them then has no test but its own.
     """
+    last, grain = stop - lanes, max(lanes // 4, 1)
+
+    def stretch(state: State) -> tuple[Value, State]:
+        (begin,) = state
+        end = select((begin & grain - 1).equals(0), last, begin)
+        for place in code.loop(begin, end + 1, lanes):
+            visit(place, lanes)
+        reached = begin + (end - begin & -lanes) + lanes
+        return reached < stop, (smaller(reached & -grain, last),)
 
     def whole() -> None:
-        for place in code.loop(start & -lanes, stop, lanes):
-            visit(place if lanes == 1 else clamp(place, start, stop - lanes), lanes)
+        code.repeat((code.value(start),), stretch)
 
     def short() -> None:
         each_vector(code, start, stop, max(lanes // 4, 1) if lanes > 8 else 1, visit)
 
-    code.branch(lanes == 1 or stop - start >= lanes, whole, short, likely=True)
+    code.branch(stop - start >= lanes, whole, short if lanes > 1 else tuple, likely=True)
 
 
 def each_piece(

@@ -109,6 +109,7 @@ def _adapted(usual: Tuning, machine: Machine) -> Tuning:
     return replace(
         usual,
         cached_bytes=min(usual.cached_bytes, caches.first // 4),
+        staged_bytes=min(usual.staged_bytes, caches.first // 2),
         ring_bytes=caches.second // 4,
         widest_ring=5 if split else usual.widest_ring,
         reloads_beat_shifts=split,

@@ -22,8 +22,10 @@ from poolsmith.core.weights import Weighted
 from poolsmith.core.windows import Sliding, ceil_div
 from poolsmith.kernels.codegen.arithmetic import Arithmetic, WindowBounds, arithmetic_for, avoided
 from poolsmith.kernels.codegen.elements import Element
-from poolsmith.kernels.codegen.vector import F32, F64, I128
+from poolsmith.kernels.codegen.vector import F32, F64, I16, I128
 from poolsmith.kernels.cpu.direct.chords import Chords
+from poolsmith.kernels.cpu.direct.histograms import Histograms
+from poolsmith.kernels.cpu.direct.kernel import Fill
 from poolsmith.kernels.cpu.direct.plan import Arrangement
 from poolsmith.kernels.cpu.direct.ranks import Ranks
 from poolsmith.kernels.cpu.direct.spreads import WIDEST_PATCH, Spreads
@@ -114,9 +116,14 @@ def _pieces(pool: Pool) -> Iterator[tuple[Box, bool]]:
 def _bind_piece(
     operation: Windowed, layouts: Sequence[Layout], tile: Windowed, careful: bool
 ) -> BoundKernel:
-    launch = cache(partial(_launch, operation, layouts, tile))
-    first, pool = launch(careful), _pool_of(operation)
+    launch, pool = cache(partial(_launch, operation, layouts, tile)), _pool_of(tile)
     missing = pool.reduction.missing
+    all_overhang = any(
+        w.taps(w.count - 1).start < 0 or w.taps(0).stop > w.size for w in pool.windows
+    )
+    if missing and all_overhang and missing.fewest == math.prod(w.longest for w in pool.windows):
+        return lambda x, out: out.fill(missing.blank)
+    first = launch(careful)
     if careful or not (is_float(pool.dtype) or (missing and missing.value is not None)):
         return first
     return lambda x, out: first(x, out) and launch(True)(x, out)
@@ -180,15 +187,17 @@ def _launch(
     if shape is not None:
         order = [axis.number for axis in arranged.axes if axis.number is not None]
         combiner = make(shape.transpose([*order, *set(range(shape.ndim)) - set(order)]).tobytes())
-    counts_zeros = (
-        isinstance(combiner, Chords) and careful and reduction.divides and _fill(operation) is None
-    )
-    cost = (
-        cells.bit_length() ** 2
-        if isinstance(combiner, Ranks) and shape is None
-        else math.sqrt(cells) * 4
-    )
-    return arranged.launch(combiner, "counted" if counts_zeros else _fill(operation), cost)
+    fill: Fill = _fill(operation)
+    if fill is None and isinstance(combiner, Chords) and careful and reduction.divides:
+        fill = "counted"
+    if not isinstance(combiner, Chords):
+        arranged = arranged.in_place(combiner)
+    if not isinstance(combiner, Ranks):
+        return arranged.launch(combiner, fill, math.sqrt(cells) * 4)
+    if Histograms.suits(combiner, arranged.staging):
+        arranged = Arrangement.of(operation, layouts, I16, math.inf).over(tile)
+        return arranged.launch(Histograms(combiner), fill, 100)
+    return arranged.launch(combiner, fill, cells.bit_length() ** 2 if shape is None else 4 * cells)
 
 
 def _with_mask(combiner: Ranks | Spreads | Chords, mask: bytes | None) -> Ranks | Spreads | Chords:

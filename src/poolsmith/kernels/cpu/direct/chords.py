@@ -18,7 +18,7 @@ from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.missing import avoiding, is_absent
 from poolsmith.kernels.codegen.reducer import Reducer
 from poolsmith.kernels.codegen.vector import Int, Kind, Value, known, select, smaller
-from poolsmith.kernels.cpu.direct.staging import Staging
+from poolsmith.kernels.cpu.direct.staging import Block, Staging
 from poolsmith.kernels.cpu.direct.tile import Tile
 
 _MOST_WRITTEN_OUT = 160
@@ -49,8 +49,8 @@ class Chords(NamedTuple):
     def is_unfit(self, cell: Value) -> Value | None:
         return self.unfit and is_absent(self.unfit, cell)
 
-    def group(self, staging: Staging) -> int:
-        return 1
+    def block(self, staging: Staging) -> Block:
+        return Block(1)
 
     def scratch_bytes(self, staging: Staging) -> int:
         size = sum(kind.size for kind in self.kinds)
@@ -88,8 +88,7 @@ class Chords(NamedTuple):
 
         def gather(column: Int, offset: Int, chains: State) -> State:
             cells = tuple(
-                tile.tap(code, base + column * (tile.spacing * k.size), offset, k)
-                for base, k in kept
+                tile.tap(base + column * (tile.spacing * k.size), offset, k) for base, k in kept
             )
             is_full = len(chains) == _CHAINS * len(cells) or not isinstance(offset, int)
             return (
@@ -102,13 +101,11 @@ class Chords(NamedTuple):
         for row in code.loop(0, tile.rows):
             for column in code.loop(0, smaller(tile.width, staging.width), lanes):
                 first = row * (staging.form.stride * staging.pitch) + column
-                tile.each(
-                    code, program.steps, blank, partial(grow, first, column), _MOST_WRITTEN_OUT
-                )
+                tile.each(program.steps, blank, partial(grow, first, column), _MOST_WRITTEN_OUT)
             for column in tile.columns():
                 start = blank if len(program.taps) > _MOST_WRITTEN_OUT else ()
                 add = partial(gather, column)
-                chains = tile.each(code, program.taps, start, add, _MOST_WRITTEN_OUT)
+                chains = tile.each(program.taps, start, add, _MOST_WRITTEN_OUT)
                 window = reducer.merge_all(
                     [chains[n : n + len(blank)] for n in range(0, len(chains), len(blank))]
                 )

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from poolsmith.core.windows import ceil_div
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.transposes import block_cells, into_lanes, out_of_lanes
@@ -19,7 +20,7 @@ from poolsmith.kernels.codegen.vector import (
 )
 from poolsmith.kernels.cpu.direct.axes import Extent
 from poolsmith.kernels.cpu.direct.staging import Staging
-from poolsmith.kernels.cpu.direct.tile import Combiner, Places, Sink, Tile
+from poolsmith.kernels.cpu.direct.tile import Cells, Combiner, Places, Sink, Tile, TileInPlace
 from poolsmith.kernels.cpu.runtime.launch import Frame
 from poolsmith.kernels.cpu.runtime.memory import LINE
 from poolsmith.kernels.cpu.sources import each_piece, each_vector
@@ -27,6 +28,7 @@ from poolsmith.kernels.cpu.sources import each_piece, each_vector
 Fill: TypeAlias = float | Literal["counted"] | None
 """What filled positions hold: a cell, or zeros in every field, or there are none."""
 _MOST_PREFETCHES = 16  # for one vector of results
+_COPIED = 4  # vectors in one turn of a loop that only moves them
 RUN = 272  # cells of each lane that are transposed in one go: whole blocks, and no power of two
 
 
@@ -55,7 +57,8 @@ class DirectKernel(NamedTuple):
         return Places.of(self.staging, self.combiner.kinds, self.result, RUN)
 
     def emit(self, frame: Frame) -> None:
-        frame.tasks((_Transposed if self.staging.transposed else _Upright)(self, frame).emit)
+        upright = _InPlace if self.staging.in_place else _Upright
+        frame.tasks((_Transposed if self.staging.transposed else upright)(self, frame).emit)
 
 
 def digits(number: Int, bases: Sequence[Int]) -> list[Int]:
@@ -142,8 +145,10 @@ class _Task:
                 code.store(target + offset * field.kind.size, field)
 
         def pad() -> None:
-            for offset in code.loop(0, length, lanes):
-                put(offset, combiner.absent(code, lanes))
+            for begin, end in ((0, low), (high, length)):
+                each_vector(
+                    code, begin, end, lanes, lambda at, n: put(at, combiner.absent(code, n))
+                )
             if self._kernel.fill is not None:
                 begin, end = (select(row.filled, bound, 0) for bound in bounds[::3])
                 each_vector(code, begin, end, lanes, lambda at, width: put(at, self._filled(width)))
@@ -155,7 +160,8 @@ class _Task:
             put(low + offset, combiner.staged(code, cells))
 
         code.branch(high - low < length, pad, likely=False)
-        edge, width = self._staging.forms[-1].edge, lanes if source.dense else min(lanes, 4)
+        edge = self._staging.forms[-1].edge
+        width = _COPIED * lanes if source.dense else min(lanes, 4)
         each_piece(code, edge, first + low, high - low, extent.size, self._pixel, width, copy)
 
     def _filled(self, lanes: int) -> State:
@@ -164,13 +170,12 @@ class _Task:
             return self._combiner.staged(code, code.value(fill, self._kernel.source.kind, lanes))
         return tuple(code.value(0, kind, lanes) for kind in self._combiner.kinds)
 
-    def _combine(self, sink: Sink) -> None:
-        kernel, frame = self._kernel, self._frame
-        result = Element(kernel.result.dtype)
-        tile = Tile(
+    def _combine(self, sink: Sink, make: Callable[..., Tile] = Tile) -> None:
+        frame, result = self._frame, Element(self._kernel.result.dtype)
+        tile = make(
             self._code,
             self._staging,
-            self._combiner.kinds,
+            self._combiner,
             result,
             frame.scratch,
             self._places,
@@ -186,7 +191,8 @@ class _Task:
         def copy(offset: Int, lanes: int) -> None:
             code.store(target + offset * step, code.load(source + offset * word.size, word, lanes))
 
-        each_vector(code, 0, length, code.machine.vector_bits // word.bits if dense else 1, copy)
+        lanes = _COPIED * code.machine.vector_bits // word.bits
+        each_vector(code, 0, length, lanes if dense else 1, copy)
 
 
 class _Upright(_Task):
@@ -218,8 +224,11 @@ class _Upright(_Task):
         target = self._result_address(outputs)
         pitch = self._extents[down].strides[1] * staging.period
         length, buffer = columns * pixel, self._frame.scratch + places.results
-        at_once = (
-            self._kernel.result.dense and staging.step == staging.lanes and length >= staging.lanes
+        block = self._combiner.block(staging)
+        at_once = every(
+            self._kernel.result.dense and staging.step == staging.lanes,
+            length >= staging.lanes * block.vectors,
+            block.rows == 1 or rows // block.rows * block.rows >= rows,
         )
         address, step = select(at_once, target, buffer), select(at_once, pitch, places.result_pitch)
         self._combine(
@@ -227,7 +236,7 @@ class _Upright(_Task):
                 address,
                 step,
                 rows,
-                larger(length, staging.step),
+                larger(length, staging.step * block.vectors),
                 self._ahead(outputs, first, height),
             )
         )
@@ -238,27 +247,47 @@ class _Upright(_Task):
 
         code.branch(at_once, tuple, copy_rows, likely=True)
 
-    def _ahead(self, outputs: Sequence[Int], first: Int, height: Int) -> Callable[[Int, Int], None]:
+    def _ahead(
+        self, outputs: Sequence[Int], first: Int, height: Int
+    ) -> Callable[[Int, Int, int], None]:
         """Staging waits for memory, unless its cells were asked for while the last tile ran."""
         code, staging, source = self._code, self._staging, self._kernel.source
         down, stride, spacing = staging.down, staging.form.stride, staging.forms[-1].stride
-        lines = range(0, staging.lanes * spacing * source.size, LINE)
-        if not source.dense or stride * len(lines) > _MOST_PREFETCHES:
-            return lambda row, column: None
+        lines = ceil_div(staging.lanes * spacing * source.size, LINE)
+        if not source.dense or stride * lines > _MOST_PREFETCHES:
+            return lambda row, column, lanes: None
         last = self._slab_row(outputs, staging.slabs - 1)
         pitch = self._extents[down].strides[0] * staging.forms[down].dilation
         start = self._start(down, outputs[down]) * self._extents[down].strides[0]
         corner = last.address + start + height * pitch + first * source.size
 
-        def ahead(row: Int, column: Int) -> None:
+        def ahead(row: Int, column: Int, lanes: int) -> None:
             for number in range(stride):
                 address = (
                     corner + (row * stride + number) * pitch + column * (spacing * source.size)
                 )
-                for line in lines:
+                for line in range(0, lanes * spacing * source.size if lanes > 1 else 0, LINE):
                     code.prefetch(address + line, level=2)
 
         return ahead
+
+
+class _InPlace(_Task):
+    """Upright, with nothing staged. A row's last tile takes what is left over."""
+
+    def emit(self, task: Int) -> None:
+        staging, extent, outputs = self._staging, self._extents[-2], self._first_outputs(task)
+        rows = smaller(extent.count - outputs[-2], staging.rows)
+        left = self._extents[-1].count - outputs[-1]
+        length = select(left < 2 * staging.columns, left, staging.columns) * self._pixel
+        first = self._start(staging.down + 1, outputs[-1]) * self._extents[-1].strides[0]
+        corners = [
+            self._moved(self._slab_row(outputs, slab), staging.down, outputs[-2], 0).address + first
+            for slab in range(staging.slabs)
+        ]
+        cells = Cells(self._kernel.source, corners, extent.strides[0], self._frame.report)
+        sink = Sink(self._result_address(outputs), extent.strides[1], rows, length)
+        self._combine(sink, partial(TileInPlace, cells))
 
 
 class _Transposed(_Task):

@@ -4,6 +4,7 @@ Short lists are merged in registers by Batcher's odd-even network, less whatever
 not need. Long ones are merged in memory by looped bitonic passes.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import cache, lru_cache
 from itertools import pairwise
@@ -14,7 +15,7 @@ from poolsmith.kernels.codegen.code import Code
 from poolsmith.kernels.codegen.vector import Int, Kind, Value, select
 
 BLOCK = 16
-"""Vectors that a bitonic pass orders in registers. A list in memory may be written up to one."""
+"""The most vectors that a bitonic pass orders in registers. A list may be written up to one."""
 _RADIX = 8
 _Exchange: TypeAlias = tuple[int, int, int, int]
 """Two places to compare, and those of the smaller and the larger."""
@@ -47,7 +48,8 @@ class Merger:
     ) -> None:
         self.wanted, self.size = wanted, kind.size * lanes
         self._code, self._kind, self._lanes, self._longest_held = code, kind, lanes, longest_held
-        self.highest = (1 << kind.bits - (kind.family == "i")) - 1
+        self.highest = highest(kind)
+        self._block = min(code.machine.registers // 2, BLOCK)
         self._routine = cache(self._build)
 
     def length(self, cells: int) -> int:
@@ -102,7 +104,7 @@ class Merger:
             self._call(
                 code, self._larger, (), target + start * size, *runs[0], *runs[1], stop - start
             )
-        padded = ceil_div(count, BLOCK) * BLOCK
+        padded = ceil_div(count, self._block) * self._block
         for place in code.loop(count, padded):
             code.store(target + place * size, code.value(self.highest, self._kind, self._lanes))
         self._order(code, target, padded, len(kept))
@@ -140,7 +142,7 @@ class Merger:
 
     def _order(self, code: Code, address: Int, count: int, wanted: int) -> None:
         """Put the lowest of a bitonic list in order. Beyond its end, all is as if highest."""
-        if count == BLOCK or (count.bit_count() == 1 and wanted > count // 2):
+        if count == self._block or (count.bit_count() == 1 and wanted > count // 2):
             self._call(code, self._cleaned, (count,), address)
             return
         half = 1 << (count - 1).bit_length() - 1
@@ -150,7 +152,8 @@ class Merger:
             self._order(code, address + half * self.size, count - half, wanted - half)
 
     def _cleaned(self, code: Code, count: int) -> None:
-        (address,), held = code.arguments, count if count == BLOCK else min(count // BLOCK, _RADIX)
+        (address,) = code.arguments
+        held = count if count == self._block else min(count // self._block, _RADIX)
         apart = count // held
         for first in code.loop(0, apart):
             self._clean_held(code, [address + (first + n * apart) * self.size for n in range(held)])
@@ -192,6 +195,10 @@ class Merger:
         body(routine, *sizes)
         routine.finish(0)
         return routine
+
+
+def highest(kind: Kind) -> float:
+    return math.inf if kind.family == "f" else (1 << kind.bits - (kind.family == "i")) - 1
 
 
 def spare_vectors(length: int) -> int:

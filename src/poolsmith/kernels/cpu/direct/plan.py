@@ -6,12 +6,14 @@ from typing import NamedTuple
 
 from poolsmith.core.borders import Bordered
 from poolsmith.core.pool import Windowed
-from poolsmith.core.windows import ceil_div
+from poolsmith.core.windows import Sliding, ceil_div
 from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.machine import Machine
 from poolsmith.kernels.codegen.vector import Kind
 from poolsmith.kernels.cpu.direct.axes import Axis, axes_of, is_dense
 from poolsmith.kernels.cpu.direct.kernel import DirectKernel, DirectSizes, Fill
+from poolsmith.kernels.cpu.direct.ranks import Ranks
+from poolsmith.kernels.cpu.direct.spreads import Spreads
 from poolsmith.kernels.cpu.direct.staging import Staging
 from poolsmith.kernels.cpu.direct.tile import Combiner
 from poolsmith.kernels.cpu.runtime.host import host
@@ -58,6 +60,17 @@ class Arrangement(NamedTuple):
         ]
         return self._replace(axes=axes)
 
+    def in_place(self, combiner: Ranks | Spreads) -> "Arrangement":
+        """The same without staging, if its windows are blocks that the combiner can take so."""
+        staging, row = self.staging, self.axes[-1]
+        windows = [axis.windows for axis in self.axes if isinstance(axis.windows, Sliding)]
+        blocks = all(w.kernel == w.stride == w.span and w.before == 0 >= w.after for w in windows)
+        bordered = any(axis.border for axis in self.axes)
+        whole = staging.step == staging.lanes <= row.count * staging.pixel and staging.lanes > 1
+        dense = all(is_dense(row, staging.pixel, self.layouts)) and not staging.transposed
+        suits = blocks and whole and dense and not bordered and combiner.takes_rows(staging)
+        return self._replace(staging=staging._replace(in_place=suits))
+
     def launch(self, combiner: Combiner, fill: Fill, cost: float, tables: int = 0) -> Launch:
         """`cost` is about the operations for each output."""
         staging, elements = self.staging, [layout.dtype for layout in self.layouts]
@@ -68,7 +81,9 @@ class Arrangement(NamedTuple):
             kernel = DirectKernel(
                 self._tiled(combiner, *times), combiner, source, result, fill, tables
             )
-            scratch = kernel.places.own + combiner.scratch_bytes(kernel.staging)
+            scratch = (kernel.places.own + combiner.scratch_bytes(kernel.staging)) * (
+                not staging.in_place
+            )
             if scratch <= tuning_for(self.machine).most_staged:
                 break
         staging, tiles = kernel.staging, [axis.count for axis in self.axes]
@@ -76,7 +91,9 @@ class Arrangement(NamedTuple):
             ceil_div(tiles[staging.down], staging.rows * staging.period) * staging.period
         )
         if not staging.transposed:
-            tiles[-1] = ceil_div(tiles[-1], staging.columns)
+            tiles[-1] = max(
+                (tiles[-1] + (staging.columns - 1) * (not staging.in_place)) // staging.columns, 1
+            )
         total = math.prod(tiles)
         sizes = DirectSizes(tuple(axis.extent() for axis in self.axes), tuple(tiles), total)
         cells, outputs = (
@@ -96,7 +113,7 @@ class Arrangement(NamedTuple):
         staging = staging._replace(
             lanes=max(staging.lanes // fewer_lanes, 1 << (whole_pixel - 1).bit_length())
         )
-        form, row, group = staging.form, staging.forms[-1], combiner.group(staging)
+        form, row, (group, abreast) = staging.form, staging.forms[-1], combiner.block(staging)
         vector = staging.lanes * sum(kind.size for kind in combiner.kinds)
         overlap = (form.span - 1) // form.stride
         if staging.transposed:
@@ -107,6 +124,8 @@ class Arrangement(NamedTuple):
                 if overlap > least
                 else group * ceil_div(rows, group)
             )
+        if staging.in_place:
+            return staging._replace(rows=tuning.staged_rows, columns=tuning.shortest_row)
         rows = max(
             tuning.staged_rows // form.stride, tuning.staged_overlaps * overlap // smaller, 1
         )
@@ -120,6 +139,7 @@ class Arrangement(NamedTuple):
         vectors = max(
             max(1 << vectors.bit_length() >> 1, 4, tuning.staged_overlaps * halo) // smaller, 1
         )
+        vectors = ceil_div(vectors, abreast) * abreast
         return staging._replace(columns=ceil_div(vectors * staging.step, staging.pixel))
 
 

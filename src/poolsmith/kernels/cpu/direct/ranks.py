@@ -1,8 +1,8 @@
 """Quantiles and modes, from each window's cells in order.
 
-Cells are sorted as integers in the same order. Where some may be absent, the wanted rank differs
-from lane to lane. So down each column, absent cells become the lowest key and the highest in turn,
-in the proportion q: they then push the wanted cell only a few places from where it would be.
+Where some cells may be absent, the wanted rank differs from lane to lane. So down each column,
+absent cells become the lowest key and the highest in turn, in the proportion q: they then push the
+wanted cell only a few places from where it would be.
 
     column   5 . 2 . . 7          median of 5 2 7
     keys     5 H 2 L H 7          L 2 5 7 H H     rank 1 of those present, after 1 low
@@ -23,6 +23,7 @@ from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.missing import is_absent
 from poolsmith.kernels.codegen.vector import (
+    F32,
     F64,
     I16,
     I32,
@@ -31,19 +32,21 @@ from poolsmith.kernels.codegen.vector import (
     Int,
     Kind,
     Operand,
+    Predicate,
     Value,
     known,
     larger,
     select,
     smaller,
 )
-from poolsmith.kernels.cpu.direct.networks import Merger, Sorted, Wanted
+from poolsmith.kernels.cpu.direct.networks import Merger, Sorted, Wanted, highest
 from poolsmith.kernels.cpu.direct.results import as_result, marked
 from poolsmith.kernels.cpu.direct.sorting import Sorting, each_window
-from poolsmith.kernels.cpu.direct.staging import Staging
+from poolsmith.kernels.cpu.direct.staging import Block, Staging
 from poolsmith.kernels.cpu.direct.tile import Tile
 
 _MOST_WRITTEN_OUT = 32
+_MOST_AS_FLOATS = 5  # more cells repay turning them into integers, which compare faster
 
 
 class Ranks(NamedTuple):
@@ -58,7 +61,7 @@ class Ranks(NamedTuple):
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
-        key = Kind("i", self.cell.bits) if self.cell.family == "f" else self.cell
+        key = I32 if self.cell == F32 and self.cells > _MOST_AS_FLOATS else self.cell
         bits = self.count_bits * (2 + self.passes_nan) + 1
         tally = next(kind for kind in (I16, I32, I64) if kind.bits >= max(bits, key.bits))
         return (key, tally) if self.careful else (key,)
@@ -78,15 +81,16 @@ class Ranks(NamedTuple):
         return Fraction(round(getattr(self.reduction, "q", 0) * unit), unit)
 
     def staged(self, code: Code, cell: Value) -> State:
-        key = numerics.mirrored(cell.bits_as(self.kinds[0])) if self.cell.family == "f" else cell
+        key = numerics.mirrored(cell.bits_as(I32)) if self.kinds[0] != self.cell else cell
         if not self.careful:
             return (key,)
-        absent = is_absent(self.missing or Missing(nan=False), cell).cast(self.kinds[1])
-        nan = cell.is_nan().cast(absent.kind) << 2 * self.count_bits if self.passes_nan else 0
-        return key, absent + nan
+        absent, tally = is_absent(self.missing or Missing(nan=False), cell), self.kinds[1]
+        nan = cell.is_nan().cast(tally) << 2 * self.count_bits if self.passes_nan else 0
+        return select(absent, highest(key.kind), key), absent.cast(tally) + nan
 
     def absent(self, code: Code, lanes: int) -> State:
-        return tuple(code.value(1, kind, lanes) for kind in self.kinds)
+        fields = zip((highest(self.kinds[0]), 1), self.kinds, strict=False)
+        return tuple(code.value(field, kind, lanes) for field, kind in fields)
 
     def is_unfit(self, cell: Value) -> Value | None:
         nan, value = self.cell.family == "f", self.missing and self.missing.value
@@ -116,8 +120,11 @@ class Ranks(NamedTuple):
             high = low + (fraction > 0)
         return Sorting.of(staging, Wanted(self.cells, max(low, 0), min(high, last)), self.mask)
 
-    def group(self, staging: Staging) -> int:
-        return self.sorting(staging).group
+    def block(self, staging: Staging) -> Block:
+        return Block(self.sorting(staging).group)
+
+    def takes_rows(self, staging: Staging) -> bool:
+        return not self.careful and self.sorting(staging).is_held
 
     def scratch_bytes(self, staging: Staging) -> int:
         return sum(self.sorting(staging).lengths(staging)) * staging.lanes * self.kinds[0].size
@@ -131,12 +138,29 @@ class Ranks(NamedTuple):
 
         each_window(tile, self.sorting(tile.staging), finish)
 
+    def finished(
+        self, low: Value, high: Value, share: Operand, present: Int, has_nan: Predicate = False
+    ) -> Value:
+        """What is stored for a share of the way from one cell to the next."""
+        value = low if known(share, 0) else _between(low, high, share, Element(self.result).kind)
+        value = select(has_nan, math.nan, value)
+        result = as_result(value, self.result, may_be_nan=self.cell.family == "f")
+        too_few = self.missing is not None and present < self.missing.fewest
+        # A cell that is passed on as it is cannot be the missing value.
+        is_new = (
+            not known(share, 0) or result.kind != self.cell or self.result.itemsize < self.cell.size
+        )
+        return marked(
+            result, self.result, self.missing, too_few, is_new and self.reduction.is_average
+        )
+
 
 def _place_absent_cells(ranks: Ranks, tile: Tile) -> None:
     """Give each absent cell its key, and turn the marks into totals of the rows above."""
-    code, staging, lanes, (key, tally) = tile.code, tile.staging, tile.lanes, tile.kinds
-    share, signed = ranks.low_share, key.family == "i"
-    lowest, highest = -(signed << key.bits - 1), (1 << key.bits - signed) - 1
+    code, staging, (key, tally) = tile.code, tile.staging, tile.kinds
+    lanes = tile.lanes * (1 if staging.transposed else 2)  # two chains, and whole lines
+    share, word = ranks.low_share, Kind("i", key.bits)
+    highest_to_lowest = 1 << key.bits - 1 if key.family == "f" else -1
     for slab in code.loop(0, staging.slabs * staging.slab, staging.slab):
         for column in code.loop(slab, slab + smaller(tile.width, staging.width), lanes):
 
@@ -148,13 +172,11 @@ def _place_absent_cells(ranks: Ranks, tile: Tile) -> None:
                     for plane, k in zip(tile.planes, tile.kinds, strict=True)
                 )
                 mark = code.load(marks, tally, lanes)
-                absent = (mark & 1).equals(1)
-                owed += select(absent, owed.like(share.numerator), 0)
-                is_low = owed >= share.denominator
-                instead = select(is_low, code.value(lowest, key), highest)
-                code.store(keys, select(absent, instead, code.load(keys, key, lanes)))
+                owed += -(mark & 1) & share.numerator
+                low = owed >> share.denominator.bit_length() - 1
+                code.store(keys, code.load(keys, word, lanes) ^ -low.cast(word) & highest_to_lowest)
                 code.store(marks, total)
-                total += select(is_low, mark + (1 << ranks.count_bits), mark)
+                total += mark + (low << ranks.count_bits)
                 return total, owed & share.denominator - 1
 
             zero = code.value(0, tally, lanes)
@@ -176,20 +198,16 @@ class _Window:
         ranks, totals, bits = self._ranks, self._totals, self._ranks.count_bits
         present = ranks.cells if totals is None else ranks.cells - (totals & (1 << bits) - 1)
         if isinstance(ranks.reduction, Mode):
-            value = self._mode(present)
-        else:
-            value = self._quantile(ranks.reduction, present)
-            if totals is not None and ranks.passes_nan:
-                value = select(totals >= 1 << 2 * bits, math.nan, value)
-        result = as_result(value, ranks.result, may_be_nan=ranks.cell.family == "f")
-        too_few = ranks.missing is not None and present < ranks.missing.fewest
-        # A cell that is passed on as it is cannot be the missing value.
-        is_new = ranks.reduction.is_average and (
-            self._is_between or result.kind != ranks.cell or ranks.result.itemsize < ranks.cell.size
-        )
-        return marked(result, ranks.result, ranks.missing, too_few, is_new)
-
-    _is_between = False
+            mode = self._mode(present)
+            return ranks.finished(mode, mode, 0, present)
+        rank, has_next, share = place_among(ranks.reduction, present)
+        keys = self._key(0), self._key(self._length - 1)
+        if isinstance(rank, Value):
+            keys = self._picked(rank, has_next)
+        is_real = keys[0].kind != ranks.cell
+        low, high = (numerics.mirrored(k).bits_as(ranks.cell) if is_real else k for k in keys)
+        has_nan = totals is not None and ranks.passes_nan and totals >= 1 << 2 * bits
+        return ranks.finished(low, high, share, present, has_nan)
 
     def _tally(self, tile: Tile, row: Int, column: Int) -> Value:
         code, staging, kind = self._code, tile.staging, tile.kinds[1]
@@ -197,11 +215,11 @@ class _Window:
         chords = staging.chords(self._ranks.mask)
 
         def add(offset: Int, state: State) -> State:
-            return (state[0] + tile.tap(code, origin, offset, kind),)
+            return (state[0] + tile.tap(origin, offset, kind),)
 
         ends = ([chord[0] + chord[end] * staging.pitch for chord in chords] for end in (1, 2))
         above, below = (
-            tile.each(code, e, (code.value(0, kind, self._lanes),), add, _MOST_WRITTEN_OUT)[0]
+            tile.each(e, (code.value(0, kind, self._lanes),), add, _MOST_WRITTEN_OUT)[0]
             for e in ends
         )
         return below - above
@@ -246,31 +264,13 @@ class _Window:
         first, none = self._key(0), code.value(0, counter, self._lanes)
         return self._over_ranks((first, none, first, none), extend)[2]
 
-    def _quantile(self, quantile: Quantile, present: Int) -> Value:
-        share: Operand
-        halves = quantile.method == "midpoint" or (quantile.q, quantile.method) == (0.5, "linear")
-        if isinstance(present, Value):
-            rank, has_next, share = _place(quantile, larger(present - 1, 0))
-            low, high = self._picked(rank, has_next)
-        else:
-            low, high, share = self._key(0), self._key(self._length - 1), quantile.place(present)[1]
-        cell = self._ranks.cell
-        a, b = (
-            numerics.mirrored(key).bits_as(cell) if cell.family == "f" else key
-            for key in (low, high)
-        )
-        if known(share, 0):
-            return a
-        self._is_between = True
-        return _between(a, b, 0.5 if halves else share, Element(self._ranks.result).kind)
-
-    def _picked(self, rank: Value, has_next: Value | None) -> tuple[Value, Value]:
+    def _picked(self, rank: Value, has_next: Predicate) -> tuple[Value, Value]:
         """Each lane's own rank among the cells that are present, and the next if it is wanted."""
         assert self._totals is not None
         code, counter, bits = self._code, self._counter(), self._ranks.count_bits
         lows = self._totals >> bits & (1 << bits) - 1
         place = (rank + lows - self._merger.wanted.low).cast(counter)
-        places = [place] if has_next is None else [place, place + has_next.cast(counter)]
+        places = [place, place + has_next.cast(counter)] if isinstance(has_next, Value) else [place]
 
         def pick(number: Int, key: Value, state: State) -> State:
             reached = (own >= code.value(number, counter) for own in places)
@@ -280,8 +280,12 @@ class _Window:
         return picked[0], picked[-1]
 
 
-def _place(quantile: Quantile, last: Value) -> tuple[Value, Value | None, Operand]:
+def place_among(quantile: Quantile, present: Int) -> tuple[Int, Predicate, Operand]:
     """`Quantile.place` for each lane, with whether it needs the next rank."""
+    if isinstance(present, int):
+        rank, known_share = quantile.place(present)
+        return rank, known_share > 0, known_share
+    last = larger(present - 1, 0)
     if (quantile.q, quantile.method) == (0.5, "linear"):
         return last >> 1, (last & 1).equals(1), 0.5
     exact = last.cast(I32).cast(F64) * quantile.q
@@ -291,8 +295,12 @@ def _place(quantile: Quantile, last: Value) -> tuple[Value, Value | None, Operan
         whole = numerics.round_to_integer(exact, "even", I32)
     elif quantile.method == "higher":
         whole += (share > 0).cast(I32)
-    between = quantile.method in ("linear", "midpoint")
-    return whole.cast(last.kind), share > 0 if between else None, share if between else 0
+    shares: dict[str, Operand] = {"linear": share, "midpoint": 0.5}
+    return (
+        whole.cast(last.kind),
+        quantile.method in shares and share > 0,
+        shares.get(quantile.method, 0),
+    )
 
 
 def _between(a: Value, b: Value, share: Operand, result: Kind) -> Value:

@@ -94,7 +94,10 @@ def each_window(
 ) -> None:
     """`use(row, column, merger, items)` for each vector of a tile's windows."""
     merger = Merger(tile.code, sorting.wanted, tile.kinds[0], tile.lanes, _LONGEST_HELD)
-    for column in tile.columns():
+    for first in tile.code.loop(0, tile.rows, sorting.group) if sorting.is_held else ():
+        for column in tile.columns():
+            _Column(tile, sorting, merger, column, use).emit_held(first)
+    for column in () if sorting.is_held else tile.columns():
         _Column(tile, sorting, merger, column, use).emit()
 
 
@@ -115,18 +118,18 @@ class _Column:
         self._rows = rooms[0] if rooms else 0
         self._is_own_list = sorting.patch == 1 and staging.pitch == tile.lanes
 
+    def emit_held(self, first: Int) -> None:
+        sorting = self._sorting
+        origin = self._tile.origin(0, first * sorting.stride, self._column)
+        row = cache(partial(self._held_patch, origin))
+        for offset in range(0, sorting.group, sorting.sharing):
+            start = offset * sorting.stride
+            rows = [row(start + n) for n in self._shared(sorting.sharing)]
+            items = self._merger.in_registers(self._code, rows)
+            self._descend_held(items, first + offset, sorting.sharing, row, start)
+
     def emit(self) -> None:
-        code, tile, sorting, merger = self._code, self._tile, self._sorting, self._merger
-        if sorting.is_held:
-            for first in code.loop(0, tile.rows, sorting.group):
-                origin = tile.origin(0, first * sorting.stride, self._column)
-                row = cache(partial(self._held_patch, origin))
-                for offset in range(0, sorting.group, sorting.sharing):
-                    start = offset * sorting.stride
-                    rows = [row(start + n) for n in self._shared(sorting.sharing)]
-                    items = merger.in_registers(code, rows)
-                    self._descend_held(items, first + offset, sorting.sharing, row, start)
-            return
+        code, tile, sorting = self._code, self._tile, self._sorting
         if self._is_own_list:
             self._rows = tile.planes[0]
         else:
@@ -148,10 +151,7 @@ class _Column:
 
     def _held_patch(self, origin: Int, row: int) -> Sorted:
         tile, offset = self._tile, row * self._tile.staging.pitch
-        taps = [
-            tile.tap(self._code, origin + offset * self._kind.size, n, self._kind)
-            for n in self._offsets
-        ]
+        taps = [tile.tap(origin, offset + n, self._kind) for n in self._offsets]
         return self._merger.in_registers(self._code, [Sorted(1, (tap,)) for tap in taps])
 
     def _descend_held(
@@ -216,8 +216,8 @@ class _Column:
                 continue
 
             def copy(offset: Int, state: State, origin: Int = origin) -> State:
-                code.store(state[0], tile.tap(code, origin, offset, self._kind))
+                code.store(state[0], tile.tap(origin, offset, self._kind))
                 return (state[0] + merger.size,)
 
-            tile.each(code, self._offsets, (code.value(self._rooms[1]),), copy, 0)
+            tile.each(self._offsets, (code.value(self._rooms[1]),), copy, 0)
             merger.merge_runs(code, self._rooms[1], sorting.patch, 1, target, self._rooms[-1])

@@ -2,7 +2,7 @@
 method: the windows of a group all hold one row, the *pivot*, whose anchor then serves them all.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
@@ -23,12 +23,13 @@ from poolsmith.kernels.codegen.vector import (
     smaller,
 )
 from poolsmith.kernels.cpu.direct.results import as_result, marked
-from poolsmith.kernels.cpu.direct.staging import Staging
+from poolsmith.kernels.cpu.direct.staging import Block, Staging
 from poolsmith.kernels.cpu.direct.tile import Tile
 
 WIDEST_PATCH = 48
 """Beyond it, the separable kernel's constant cost is lower."""
-_MOST_NARROW = 16  # cells that float32 adds to within 1e-5, however far their anchor lies out
+_MOST_NARROW = 32  # terms that float32 adds to within 1e-5, however far their anchor lies out
+_MOST_IN_ONE = 16  # cells of a window that shares nothing with its neighbours
 _LARGEST_NARROW = 2.0**58  # whose squares it can add up
 _FEWEST_SHARED = 3
 _MATHS = Maths(numerics.power, select, numerics.add_product, lambda _, a, b: a + b)
@@ -67,11 +68,17 @@ class Spreads(NamedTuple):
 
     def is_one_patch(self, staging: Staging) -> bool:
         form, patch = staging.form, staging.slabs * len(staging.across)
-        return self.mask is not None or form.dilation > 1 or form.kernel * patch <= _MOST_NARROW
+        return self.mask is not None or form.dilation > 1 or form.kernel * patch <= _MOST_IN_ONE
 
     def group(self, staging: Staging) -> int:
         windows = (staging.form.kernel - 1) // staging.form.stride + 1
         return 1 if self.is_one_patch(staging) or windows < _FEWEST_SHARED else windows
+
+    def block(self, staging: Staging) -> Block:
+        return Block(self.group(staging))
+
+    def takes_rows(self, staging: Staging) -> bool:
+        return not self.careful and len(staging.taps(self.mask)) <= _MOST_IN_ONE
 
     def scratch_bytes(self, staging: Staging) -> int:
         if self.group(staging) == 1:
@@ -80,7 +87,11 @@ class Spreads(NamedTuple):
         return (self.group(staging) + has_patches * staging.height) * 4 * staging.lanes * F64.size
 
     def emit(self, tile: Tile) -> None:
-        for column in tile.columns():
+        by_rows = self.is_one_patch(tile.staging)
+        for row in tile.code.loop(0, tile.rows) if by_rows else ():
+            for column in tile.columns():
+                _Column(self, tile, column).emit_patch(row)
+        for column in () if by_rows else tile.columns():
             _Column(self, tile, column).emit()
 
 
@@ -93,52 +104,71 @@ class _Column:
         self._cells = self._form.kernel * len(self._patch)
         # Without absent cells, every count is known and a group has one anchor.
         self._varying = (0, 1, 2, 3) if spreads.careful else (2, 3)
+        by_rows = not (spreads.careful or spreads.is_one_patch(tile.staging))
+        self._centres = by_rows and 1 < len(self._patch) <= _MOST_NARROW
+        narrow = self._centres and self._form.kernel <= _MOST_NARROW
+        self._kind = spreads.kind if narrow else F64
+
+    def emit_patch(self, row: Int) -> None:
+        taps = self._tile.staging.taps(self._spreads.mask)
+        self._write(row, self._over(row * self._form.stride, taps))
 
     def emit(self) -> None:
-        code, tile, form, spreads = self._code, self._tile, self._form, self._spreads
+        code, tile, form = self._code, self._tile, self._form
         if self._group > 1:
-            self._keep_rows()
+            row_at = self._kept_rows()
             for first in code.loop(0, tile.rows, self._group):
-                self._from_pivot(first)
+                self._from_pivot(first, row_at)
             return
         for row in code.loop(0, tile.rows):
             first = row * form.stride
-            if spreads.is_one_patch(tile.staging):
-                self._write(row, self._over(first, tile.staging.taps(spreads.mask)))
-                continue
-            head = _wide(self._over(first, self._patch))
+            head = self._row(first)
 
             def add(number: Int, so_far: State, head: _Partial = head) -> State:
-                return self._added(head, so_far, self._over(number, self._patch))
+                return self._added(head, so_far, self._row(number))
 
-            rest = code.fold(first + 1, first + form.kernel, self._state(head), add)
+            rest = code.fold(
+                first + 1, first + form.kernel, self._state(self._from(head, head)), add
+            )
             self._write(row, self._whole(head, rest, self._cells))
+
+    def _row(self, row: Int) -> _Partial:
+        """Where it `_centres`: an anchor, a count, the mean less the anchor, and the squares about
+        the mean. What cancels down the rows then grows with their number, not with the cells'."""
+        anchor, count, total, squares = whole = self._over(row, self._patch)
+        if not self._centres:
+            return whole
+        mean = total * (1 / count)
+        return anchor, count, mean, numerics.add_product(squares, -mean, total)
+
+    def _from(self, head: _Partial, row: _Partial) -> _Partial:
+        """A row's partial result, in a group that is anchored at `head`."""
+        head, row = (_cast(fields, self._kind) for fields in (head, row))
+        if not self._centres:
+            return row
+        return (row[0] - head[0]) + (row[2] - head[2]), row[1], 0, row[3]
 
     def _over(self, row: Int, offsets: Sequence[int]) -> _Partial:
         """The partial result of some taps, which count from the start of a row."""
-        code, tile, spreads = self._code, self._tile, self._spreads
+        tile, spreads = self._tile, self._spreads
         origins = [tile.origin(field, row, self._column) for field in range(len(tile.kinds))]
 
         def lifted(offset: Int) -> _Partial:
-            cell, *count = (tile.tap(code, origin, offset, spreads.kind) for origin in origins)
+            cell, *count = (tile.tap(origin, offset, spreads.kind) for origin in origins)
             return cell, count[0] if count else 1, 0, 0
 
         if len(offsets) > WIDEST_PATCH:
-            head = _wide(lifted(offsets[0]))
+            head = _cast(lifted(offsets[0]))
             rest = tile.each(
-                code,
-                offsets[1:],
-                self._state(head),
-                lambda n, s: self._added(head, s, lifted(n)),
-                0,
+                offsets[1:], self._state(head), lambda n, s: self._added(head, s, lifted(n)), 0
             )
             return self._whole(head, rest, len(offsets))
         taps = [lifted(offset) for offset in offsets]
         if spreads.careful or spreads.kind == F64:
-            return reduce(self._merge, map(_wide, taps))
+            return reduce(self._merge, map(_cast, taps))
         pieces = -(-len(taps) // _MOST_NARROW)
         parts = [self._narrow([tap[0] for tap in taps[n::pieces]]) for n in range(pieces)]
-        return reduce(self._merge, map(_wide, parts)) if pieces > 1 else parts[0]
+        return reduce(self._merge, map(_cast, parts)) if pieces > 1 else parts[0]
 
     def _narrow(self, cells: Sequence[Value]) -> _Partial:
         """In float32. The middle one of three cells is seldom an outlier, so little cancels."""
@@ -154,47 +184,49 @@ class _Column:
         return anchor, len(cells), total + rest, squares + others
 
     def _state(self, partial: _Partial) -> State:
-        return tuple(self._code.value(partial[n], F64, self._tile.lanes) for n in self._varying)
+        return tuple(
+            self._code.value(partial[n], self._kind, self._tile.lanes) for n in self._varying
+        )
 
     def _whole(self, head: _Partial, state: State, count: int) -> _Partial:
-        return state if self._spreads.careful else (head[0], count, *state)
+        if self._spreads.careful:
+            return state
+        return 0 if self._centres else head[0].cast(F64), count, *state
 
     def _added(self, head: _Partial, state: State, more: _Partial) -> State:
-        return self._state(self._merge(self._whole(head, state, 1), _wide(more)))
+        return self._state(self._merge(self._whole(head, state, 1), self._from(head, more)))
 
-    def _keep_rows(self) -> None:
+    def _kept_rows(self) -> Callable[[Int], _Partial]:
         """Each row serves a suffix and a prefix, so a patch of several cells is reduced ahead."""
-        self._row = partial(self._over, offsets=self._patch)
         if len(self._patch) == 1:
-            return
+            return self._row
         code, first = self._code, self._tile.own + self._group * 4 * self._size
-        for row in code.loop(0, self._tile.height):
-            model = self._over(row, self._patch)
-            fields = [(n, field) for n, field in enumerate(model) if isinstance(field, Value)]
-            pitch = sum(field.kind.size for _, field in fields) * self._tile.lanes
-            for place, (_, field) in enumerate(fields):
-                code.store(first + row * pitch + place * (pitch // len(fields)), field)
+
+        def places(row: Int) -> dict[int, Int]:
+            held = [n for n, field in enumerate(model) if isinstance(field, Value)]
+            size = model[0].kind.size * self._tile.lanes
+            return {n: first + (row * len(held) + place) * size for place, n in enumerate(held)}
 
         def kept(row: Int) -> _Partial:
-            places = {
-                n: first + row * pitch + place * (pitch // len(fields))
-                for place, (n, _) in enumerate(fields)
-            }
+            at = places(row)
             return tuple(
-                code.load(places[n], f.kind, f.lanes) if n in places else f
-                for n, f in enumerate(model)
+                code.load(at[n], f.kind, f.lanes) if n in at else f for n, f in enumerate(model)
             )
 
-        self._row = kept  # type: ignore[assignment]
+        for row in code.loop(0, self._tile.height):
+            model = self._row(row)
+            for number, place in places(row).items():
+                code.store(place, model[number])
+        return kept
 
-    def _from_pivot(self, first: Int) -> None:
+    def _from_pivot(self, first: Int, row_at: Callable[[Int], _Partial]) -> None:
         code, tile, (kernel, stride, *_) = self._code, self._tile, self._form
         top, last = first * stride, self._group - 1
-        head = _wide(self._row(top + (kernel - 1)))
+        head = _cast(row_at(top + (kernel - 1)), self._kind)
 
         def with_rows(start: Int, count: int, so_far: State) -> State:
             def add(offset: Int, state: State) -> State:
-                return self._added(head, state, self._row(start + offset))
+                return self._added(head, state, row_at(start + offset))
 
             return code.fold(0, count, so_far, add, unroll=2)
 
@@ -213,21 +245,22 @@ class _Column:
             return keep(last - number, with_rows(top + (last - number) * stride, stride, suffix))
 
         def descend(window: Int, prefix: State) -> State:
-            suffix = tuple(code.load(place, F64, tile.lanes) for place in places(window))
+            suffix = tuple(code.load(place, self._kind, tile.lanes) for place in places(window))
             if self._spreads.careful:
                 self._write(first + window, self._merge(suffix, prefix))
             else:
-                self._write(
-                    first + window, (head[0], self._cells, *map(Value.__add__, suffix, prefix))
-                )
+                sums = tuple(map(Value.__add__, suffix, prefix))
+                self._write(first + window, self._whole(head, sums, self._cells))
             # The last window's rows lie beyond the tile, and are never used.
             return with_rows(top + kernel + smaller(window, last - 1) * stride, stride, prefix)
 
-        suffix = keep(
-            last, with_rows(top + last * stride, kernel - 1 - last * stride, self._state(head))
+        pivot = self._state(self._from(head, head))
+        suffix = keep(last, with_rows(top + last * stride, kernel - 1 - last * stride, pivot))
+        code.fold(1, self._group, suffix, climb, unroll=_MOST_IN_ONE)
+        windows = (
+            self._group if self._group <= _MOST_IN_ONE else smaller(tile.rows - first, self._group)
         )
-        code.fold(1, self._group, suffix, climb)
-        code.fold(0, smaller(tile.rows - first, self._group), self._state((0, 0, 0, 0)), descend)
+        code.fold(0, windows, self._state((0, 0, 0, 0)), descend, unroll=_MOST_IN_ONE)
 
     def _write(self, row: Int, partial: _Partial) -> None:
         spreads, reduction = self._spreads, self._spreads.reduction
@@ -240,5 +273,5 @@ class _Column:
         )
 
 
-def _wide(partial: _Partial) -> _Partial:
-    return tuple(field.cast(F64) if isinstance(field, Value) else field for field in partial)
+def _cast(partial: _Partial, kind: Kind = F64) -> _Partial:
+    return tuple(field.cast(kind) if isinstance(field, Value) else field for field in partial)

@@ -24,6 +24,13 @@ from poolsmith.kernels.cpu.direct.axes import Form
 _SPARE_CELLS = 16
 
 
+class Block(NamedTuple):
+    """The outputs that a combiner makes together, whatever the size of the tile."""
+
+    rows: int
+    vectors: int = 1
+
+
 class Staging(NamedTuple):
     """Offsets count elements. Along the outer axes a tile holds only the cells that taps meet."""
 
@@ -35,6 +42,8 @@ class Staging(NamedTuple):
     """A tile's outputs down the rows, or along the row if it is transposed."""
     columns: int
     """Its outputs along the row, if it is not. Along any other axis it has one."""
+    in_place: bool = False
+    """Whether no cell is read twice or lies outside, so that taps load from the input itself."""
 
     @property
     def down(self) -> int:
@@ -78,7 +87,7 @@ class Staging(NamedTuple):
         if self.transposed:
             return self.width
         # An odd count of vectors spreads the rows over the cache's sets.
-        return (self.width // self.lanes + self.forms[-1].stride | 1) * self.lanes
+        return (self.width // self.lanes + self.forms[-1].stride + 1 | 1) * self.lanes
 
     @property
     def slab(self) -> int:

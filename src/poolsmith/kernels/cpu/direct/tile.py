@@ -1,13 +1,15 @@
 """One tile of the direct kernel: its cells staged, and what a combiner may do with them."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import NamedTuple, Protocol
+from functools import cached_property, reduce
+from typing import Any, NamedTuple, Protocol
 
 from poolsmith.core.windows import ceil_div
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.elements import Element
-from poolsmith.kernels.codegen.vector import Int, Kind, Value, join, select, smaller
-from poolsmith.kernels.cpu.direct.staging import Staging
+from poolsmith.kernels.codegen.transposes import block_cells
+from poolsmith.kernels.codegen.vector import Int, Kind, Value, join, known, select
+from poolsmith.kernels.cpu.direct.staging import Block, Staging
 from poolsmith.kernels.cpu.runtime.memory import LINE
 from poolsmith.kernels.cpu.tuning import tuning_for
 
@@ -28,8 +30,7 @@ class Combiner(Hashable, Protocol):
     def is_unfit(self, cell: Value) -> Value | None:
         """The lanes that it cannot take. The kernel then reports, and a careful one must run."""
 
-    def group(self, staging: Staging) -> int:
-        """The rows that it makes together, whatever the size of the tile."""
+    def block(self, staging: Staging) -> Block: ...
 
     def scratch_bytes(self, staging: Staging) -> int: ...
 
@@ -54,7 +55,9 @@ class Places(NamedTuple):
         for kind in kinds:
             ends.append(ends[-1] + _in_lines(staging.plane * kind.size))
         pitch = (
-            staging.width if staging.transposed else staging.columns * staging.pixel + staging.lanes
+            staging.width
+            if staging.transposed
+            else staging.columns * staging.pixel + 4 * staging.lanes
         )
         runs = ends[-1] + _in_lines((staging.rows + 16) * pitch * result.size)
         sizes = max(sum(kind.size for kind in kinds), result.size)
@@ -73,8 +76,8 @@ class Sink(NamedTuple):
     pitch: Int
     rows: Int
     length: Int
-    """The elements of a row: at least a vector."""
-    ahead: Callable[[Int, Int], None] = lambda row, column: None
+    """The elements of a row. It has room for whole blocks, and so have the rows."""
+    ahead: Callable[[Int, Int, int], None] = lambda row, column, lanes: None
     """Asks for the cells that the next tile will read at this place."""
 
 
@@ -83,19 +86,18 @@ class Tile:
         self,
         code: Code,
         staging: Staging,
-        kinds: Sequence[Kind],
+        combiner: Combiner,
         result: Element,
         scratch: Int,
         places: Places,
         sink: Sink,
         arrays: Sequence[Value] = (),
     ) -> None:
-        self.code, self.staging, self.kinds, self.result = code, staging, kinds, result
+        self.code, self.staging, self.kinds, self.result = code, staging, combiner.kinds, result
         self.lanes, self.rows, self.arrays = staging.lanes, sink.rows, arrays
         self.planes = [scratch + place for place in places.planes]
         self.own, self.tuning = scratch + places.own, tuning_for(code.machine)
-        self._sink = sink
-        self._nowhere = scratch + places.results + staging.rows * places.result_pitch
+        self._sink, self.length, self._vectors = sink, sink.length, combiner.block(staging).vectors
         self.spacing = 1 if staging.transposed else staging.forms[-1].stride
         """Staged pixels from one lane's window to the next."""
 
@@ -111,50 +113,141 @@ class Tile:
         return self._sink.length * self.spacing + self.staging.across[-1]
 
     def columns(self) -> Iterator[Int]:
-        """Loops over the vectors of an output row. The last may overlap the one before."""
-        length, step = self._sink.length, self.staging.step
-        for column in self.code.loop(0, length, step):
-            yield smaller(column, length - step) if step == self.lanes else column
+        """Loops over the blocks of an output row. The last may overlap the one before."""
+        code, step = self.code, self.staging.step * self._vectors
+        if self.staging.step < self.lanes or known(self.length, step):
+            yield from code.loop(0, self.length, step, unroll=1)
+            return
+        # As a second pass, so that the first needs no test.
+        last = self.length - step
+        for again in code.loop(0, 1 + select(self.length & step - 1 > 0, 1, 0)):
+            yield from code.loop(last * again, last + 1, step)
 
     def origin(self, field: int, row: Int, column: Int) -> Int:
         """The address of the first tap of a vector of windows, if the rows had a stride of 1."""
         offset = row * self.staging.pitch + column * self.spacing
         return self.planes[field] + offset * self.kinds[field].size
 
-    def tap(self, code: Code, origin: Int, offset: Int, kind: Kind) -> Value:
-        """One tap of those windows. `code` may be a routine's."""
+    def tap(self, origin: Int, offset: Int, kind: Kind) -> Value:
+        """One tap of those windows. Where they are spaced, their lanes may be out of order."""
         lanes, pixel, spacing = self.lanes, self.staging.pixel, self.spacing
         if spacing == 1:
-            return code.load(origin + offset * kind.size, kind, lanes)
+            return self._load(origin, offset, kind)
         # Taps less than one spacing apart load the same vectors, which LLVM then shares.
         phase = (
             offset % lanes % (spacing * pixel) // pixel * pixel if isinstance(offset, int) else 0
         )
-        first, last = origin + (offset - phase) * kind.size, self.staging.step - 1
-        places = [n // pixel * pixel * spacing + n % pixel + phase for n in range(last + 1)]
-        vectors = range(0, places[-1] + 1, lanes)
-        cells = join([code.load(first + n * kind.size, kind, lanes) for n in vectors])
-        return cells.pick(places + places[-1:] * (lanes - len(places)))
+        vectors = range(0, spacing * lanes if self._halves else self._places(phase)[-1] + 1, lanes)
+        cells = join([self._load(origin, offset - phase + n, kind) for n in vectors])
+        return self.every_window(cells, phase)
+
+    def _load(self, origin: Int, offset: Int, kind: Kind) -> Value:
+        return self.code.load(origin + offset * kind.size, kind, self.lanes)
+
+    def every_window(self, cells: Value, phase: int) -> Value:
+        """From a run of a row's cells, one tap of each window."""
+        if not self._halves:
+            places = self._places(phase)
+            return cells.pick(places + places[-1:] * (self.lanes - len(places)))
+        lanes, phase = self.lanes, phase // self.staging.pixel
+        vectors = [cells.pick(range(n, n + lanes)) for n in range(0, cells.lanes, lanes)]
+        while len(vectors) > 1:
+            picks, phase = self._halves[phase & 1], phase >> 1
+            vectors = [a.pick(picks, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
+        return vectors[0]
+
+    def in_order(self, windows: Value) -> Value:
+        cells = list(range(self.spacing * self.lanes))
+        while self._halves and len(cells) > self.lanes:
+            cells = [
+                cells[n + k] for n in range(0, len(cells), 2 * self.lanes) for k in self._halves[0]
+            ]
+        return (
+            windows.pick(sorted(range(self.lanes), key=cells.__getitem__))
+            if self._halves
+            else windows
+        )
+
+    @cached_property
+    def _halves(self) -> list[list[int]]:
+        """The even pixels of two vectors, and the odd ones, each within its block of lanes."""
+        block, pixel = block_cells(self.kinds[0], self.lanes), self.staging.pixel
+        if self.spacing not in (2, 4) or block % (2 * pixel):
+            return []
+        lanes = [
+            n + v + k
+            for n in range(0, self.lanes, block)
+            for v in (0, self.lanes)
+            for k in range(block)
+        ]
+        return [[lane for lane in lanes if lane // pixel % 2 == odd] for odd in (0, 1)]
+
+    def _places(self, phase: int) -> list[int]:
+        pixel, lanes = self.staging.pixel, range(self.staging.step)
+        return [n // pixel * pixel * self.spacing + n % pixel + phase for n in lanes]
 
     def store(self, row: Int, column: Int, value: Value) -> None:
-        """A vector of results. Rows beyond the tile's are dropped."""
+        """Results that are made of `tap`s."""
+        self.store_in_order(row, column, self.in_order(value))
+
+    def store_in_order(self, row: Int, column: Int, value: Value) -> None:
         sink, result = self._sink, self.result
-        sink.ahead(row, column)
-        address = sink.address + row * sink.pitch + column * result.size
-        result.store(self.code, select(row < sink.rows, address, self._nowhere), value)
+        sink.ahead(row, column, value.lanes)
+        result.store(self.code, sink.address + row * sink.pitch + column * result.size, value)
 
     def each(
-        self,
-        code: Code,
-        table: Sequence[int],
-        state: State,
-        body: Callable[[Int, State], State],
-        most: int,
+        self, table: Sequence[int], state: State, body: Callable[[Int, State], State], most: int
     ) -> State:
         """`code.fold` over some numbers. No more than `most` are written out."""
         if len(table) <= most:
             for number in table:
                 state = body(number, state)
             return state
-        address = code.table(table)
+        code, address = self.code, self.code.table(table)
         return code.fold(0, len(table), state, lambda n, s: body(code.load(address + 8 * n), s))
+
+
+class Cells(NamedTuple):
+    """Where a tile lies in the input."""
+
+    element: Element
+    corners: Sequence[Int]
+    """One for each slab."""
+    pitch: Int
+    report: Callable[[], None]
+
+
+class TileInPlace(Tile):
+    """For a combiner whose offsets are all known, and which stores one vector after another."""
+
+    def __init__(
+        self, cells: Cells, code: Code, staging: Staging, combiner: Combiner, *rest: Any
+    ) -> None:
+        super().__init__(code, staging, combiner, *rest)
+        self._cells, self._combiner, self._loaded = cells, combiner, dict[int, Value]()
+
+    def origin(self, field: int, row: Int, column: Int) -> Int:
+        return row * self._cells.pitch + column * (self.spacing * self._cells.element.size)
+
+    def _load(self, origin: Int, offset: Int, kind: Kind) -> Value:
+        assert isinstance(offset, int)
+        element, corners, pitch, _ = self._cells
+        if offset not in self._loaded:
+            slab, rest = divmod(offset, self.staging.slab)
+            row, column = divmod(rest, self.staging.pitch)
+            address = corners[slab] + row * pitch + origin + column * element.size
+            self._loaded[offset] = element.load(self.code, address, self.lanes)
+            if column * element.size % LINE == 0:
+                self.code.prefetch(address + pitch * self.staging.form.stride, level=2)
+        return self._combiner.staged(self.code, self._loaded[offset])[0]
+
+    def store(self, row: Int, column: Int, value: Value) -> None:
+        super().store(row, column, value)
+        tests = [
+            t
+            for cells in self._loaded.values()
+            if (t := self._combiner.is_unfit(cells)) is not None
+        ]
+        if tests:
+            self.code.branch(reduce(Value.__or__, tests).any(), self._cells.report, likely=False)
+        self._loaded.clear()

@@ -1,11 +1,12 @@
 """Weighted sums, an axis at a time: slabs, then down the rows, then along them.
 
-Several output rows are made together, so that one load feeds a multiply-add for each.
+A block of output vectors is made together, so that one load feeds several multiply-adds.
 """
 
+import itertools
 import math
-from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from collections.abc import Sequence
+from functools import cache, partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -13,12 +14,15 @@ import numpy as np
 from poolsmith.core.dtypes import Array, DType, is_float
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.numerics import add_product
-from poolsmith.kernels.codegen.vector import F32, F64, U16, Int, Kind, Value, smaller
+from poolsmith.kernels.codegen.vector import F32, F64, U16, Int, Kind, Value, join
 from poolsmith.kernels.cpu.direct.results import as_result
-from poolsmith.kernels.cpu.direct.staging import Staging
+from poolsmith.kernels.cpu.direct.staging import Block, Staging
 from poolsmith.kernels.cpu.direct.tile import Tile
 
-_MOST_WRITTEN_OUT = 25
+_SUMS = 12  # with a comb's weights and one cell, they fill sixteen registers
+_TEETH = 3
+_ABREAST = 4
+_MOST_WRITTEN_OUT = 4
 _MOST_NARROW_TAPS = 4096  # that float32 adds in a row
 
 
@@ -32,6 +36,7 @@ def working_kind(dtype: DType, result: DType, terms: int) -> Kind:
 class WeightedSums(NamedTuple):
     kind: Kind
     result: DType
+    may_be_nan: bool = False
     shift: int = 0
     """Where the weights are whole multiples of 2**-shift, the sums are exact integers."""
 
@@ -41,8 +46,9 @@ class WeightedSums(NamedTuple):
         if dtype == np.uint8 and not is_float(result) and min(map(np.min, weights)) >= 0:
             largest = 255.5 * math.prod(max(axis.sum(), 1) for axis in weights) * 2.0 ** sum(shifts)
             if largest < 2**16:
-                return cls(U16, result, sum(shifts))
-        return cls(working_kind(dtype, result, max(map(len, weights))), result)
+                return cls(U16, result, shift=sum(shifts))
+        may_be_nan = is_float(dtype) or math.prod(max(abs(w).sum(), 1) for w in weights) > 2**64
+        return cls(working_kind(dtype, result, max(map(len, weights))), result, may_be_nan)
 
     def table(self, staging: Staging, weights: Sequence[Array], lone: Sequence[Array]) -> Array:
         """The slabs' weights, the rows' and the columns', from each axis's and some `lone` ones."""
@@ -70,109 +76,132 @@ class WeightedSums(NamedTuple):
     def is_unfit(self, cell: Value) -> None:
         return None
 
-    def group(self, staging: Staging) -> int:
-        return 1 if staging.form.kernel == 1 else 8 if staging.lanes * self.kind.bits == 512 else 6
+    def block(self, staging: Staging) -> Block:
+        if staging.transposed:
+            return Block(_SUMS if staging.form.kernel > 1 else 1, 1)
+        whole = staging.step == staging.lanes
+        return Block(_SUMS // _ABREAST if staging.form.kernel > 1 else 1, _ABREAST if whole else 1)
 
     def scratch_bytes(self, staging: Staging) -> int:
-        return (self.group(staging) + 2) * staging.pitch * self.kind.size
+        rows = self.block(staging).rows * staging.forms[-1].stride
+        return 0 if staging.transposed else rows * _band_pitch(staging) * self.kind.size
 
     def emit(self, tile: Tile) -> None:
-        code = tile.code
-        staging = tile.staging
-        size = self.kind.size
-        group = self.group(tile.staging)
-        width, pitch, rows = smaller(tile.width, staging.width), staging.pitch * size, range(group)
-        across = staging.slabs + staging.form.kernel
+        code, staging, size, lanes = tile.code, tile.staging, self.kind.size, tile.lanes
+        form, (rows, abreast) = staging.form, self.block(staging)
+        down = _Taps(
+            staging.slabs, range(0, form.span * staging.pitch, form.dilation * staging.pitch)
+        )
         for row in code.loop(0, tile.height) if staging.slabs > 1 else ():
-            for column in code.loop(0, width, tile.lanes):
-                place = tile.planes[0] + row * pitch + column * size
-                code.store(place, self._over_slabs(tile, place))
-        for first in code.loop(0, tile.rows, group):
-            top = tile.planes[0] + first * (staging.form.stride * pitch)
-            band: Int = top
-            if staging.form.kernel > 1 and (len(staging.across) > 1 or tile.spacing > 1):
-                band = tile.own
-                for column in code.loop(0, width, tile.lanes):
-                    for row, total in enumerate(self._down(tile, top + column * size)):
-                        code.store(band + row * pitch + column * size, total)
+            self._add_slabs(tile, tile.origin(0, row, 0))
+        for first in code.loop(0, tile.rows, rows):
+            top = tile.origin(0, first * form.stride, 0)
+            pitch = form.stride * staging.pitch
+            taps = down
+            if len(staging.across) > 1 or tile.spacing > 1:
+                top, pitch, taps = self._reduce_rows(tile, top, down)
             for column in tile.columns():
-                origin = band + column * (tile.spacing * size)
+                places = [n * pitch + k * lanes for n in range(rows) for k in range(abreast)]
+                sums = self._sums(tile, top + column * size, places, taps)
+                for n in range(rows):
+                    tile.store_in_order(
+                        first + n, column, self._finished(join(sums[n * abreast :][:abreast]))
+                    )
 
-                def taps(tap: Int, origin: Int = origin) -> list[Value]:
-                    return [
-                        tile.tap(code, origin + row * pitch, tap * staging.across.step, self.kind)
-                        for row in rows
-                    ]
+    def _add_slabs(self, tile: Tile, row: Int) -> None:
+        staging, size = tile.staging, self.kind.size
+        taps = _Taps(0, range(0, staging.slabs * staging.slab, staging.slab))
+        for place in tile.code.loop(row, row + tile.width * size, tile.lanes * size):
+            tile.code.store(place, *self._sums(tile, place, [0], taps))
 
-                if len(staging.across) > 1:
-                    sums = self._sums(tile, across, len(staging.across), taps)
-                elif staging.form.kernel == 1:
-                    sums = self._sums(tile, staging.slabs, 1, taps)
-                else:
-                    sums = tuple(taps(0)) if band is not top else self._down(tile, origin)
-                for row, total in enumerate(sums):
-                    tile.store(first + row, column, self._finished(total))
+    def _reduce_rows(self, tile: Tile, top: Int, down: "_Taps") -> tuple[Int, int, "_Taps"]:
+        """A block's sums down the rows: their address and pitch, and the taps along them.
 
-    def _over_slabs(self, tile: Tile, place: Int) -> Value:
-        slabs, step = tile.staging.slabs, tile.staging.slab * self.kind.size
-        return self._sums(tile, 0, slabs, lambda tap: [self._load(tile, place + tap * step)])[0]
+        A stride along the row splits it into phases, so that each tap is again a plain load.
+        """
+        code, staging, size, spacing = tile.code, tile.staging, self.kind.size, tile.spacing
+        rows = self.block(staging).rows
+        pitch = staging.form.stride * staging.pitch
+        pixel = staging.pixel
+        first, phase = staging.slabs + staging.form.kernel, _band_pitch(staging)
+        if staging.form.kernel == 1 == spacing:
+            return top, pitch, _Taps(first, staging.across)
+        abreast = _ABREAST if spacing == 1 else spacing
+        steps = abreast // spacing * staging.step
+        for column in code.loop(0, (tile.width + pixel * (spacing - 1)) // spacing, steps):
+            places = [n * pitch + k * tile.lanes for n in range(rows) for k in range(abreast)]
+            sums = self._sums(tile, top + column * (spacing * size), places, down)
+            for n, part in itertools.product(range(rows), range(spacing)):
+                cells = join(sums[n * abreast :][:abreast])
+                cells = (
+                    cells if spacing == 1 else tile.in_order(tile.every_window(cells, part * pixel))
+                )
+                code.store(tile.own + ((n * spacing + part) * phase + column) * size, cells)
+        cells_at = (divmod(tap // pixel, spacing) for tap in staging.across)
+        return tile.own, spacing * phase, _Taps(first, [p * phase + n * pixel for n, p in cells_at])
 
-    def _load(self, tile: Tile, address: Int) -> Value:
-        return tile.code.load(address, self.kind, tile.lanes)
+    def _sums(self, tile: Tile, origin: Int, places: Sequence[int], taps: "_Taps") -> State:
+        """For the vector of windows at each place. Taps that share loads are taken together."""
+        code, kind = tile.code, self.kind
+        apart, combs = _combs(taps.offsets, places)
 
-    def _weight(self, tile: Tile, number: Int) -> Value:
-        return tile.code.load(tile.arrays[0] + number * self.kind.size, self.kind).spread(
-            tile.lanes
-        )
+        def add(teeth: int, tap: Int, sums: State) -> State:
+            start, number = origin + (tap >> 32) * kind.size, taps.first + (tap & 0xFFFF_FFFF)
+            weights = [
+                code.load(tile.arrays[0] + (number + n * apart) * kind.size, kind).spread(
+                    tile.lanes
+                )
+                for n in range(teeth)
+            ]
+            gap, totals = taps.offsets[apart] - taps.offsets[0], list(sums or [0] * len(places))
+            load = cache(lambda place: code.load(start + place * kind.size, kind, tile.lanes))
+            terms = [(p + n * gap, k, n) for k, p in enumerate(places) for n in range(teeth)]
+            for place, k, n in sorted(terms):
+                totals[k] = add_product(totals[k], load(place), weights[n])
+            return tuple(totals)
 
-    def _sums(
-        self, tile: Tile, first: int, taps: int, cells: Callable[[Int], Sequence[Value]]
-    ) -> State:
-        """Of `cells(tap)` times each weight from the table's `first` on."""
-
-        def add(tap: Int, sums: State) -> State:
-            weight = self._weight(tile, first + tap)
-            return tuple(
-                add_product(total, cell, weight)
-                for total, cell in zip(sums, cells(tap), strict=True)
-            )
-
-        weight = self._weight(tile, first)
-        return tile.code.fold(
-            1, taps, tuple(cell * weight for cell in cells(0)), add, unroll=_MOST_WRITTEN_OUT
-        )
-
-    def _down(self, tile: Tile, origin: Int) -> State:
-        staging, group = tile.staging, self.group(tile.staging)
-        form, pitch = staging.form, staging.pitch * self.kind.size
-        row = cache(lambda number: self._load(tile, origin + number * pitch))
-        if form.kernel <= _MOST_WRITTEN_OUT or form.stride > 1 or form.dilation > 1:
-            return self._sums(
-                tile,
-                staging.slabs,
-                form.kernel,
-                lambda tap: [row(n * form.stride + tap * form.dilation) for n in range(group)],
-            )
-
-        def add(start: Int, state: State, taps: int = group) -> State:
-            """The rows that the next tap needs again stay in registers."""
-            sums, cells = state[:group], state[group:]
-            for tap in range(taps):
-                cells = (*cells, row(start + (tap + group - 1)))
-                weight = self._weight(tile, start + (staging.slabs + tap))
-                sums, cells = tuple(map(add_product, sums, cells, [weight] * group)), cells[1:]
-            return *sums, *cells
-
-        zeros, whole = self.absent(tile.code, tile.lanes) * group, form.kernel // group * group
-        state = tile.code.fold(0, whole, (*zeros, *map(row, range(group - 1))), add, group)
-        return add(whole, state, form.kernel - whole)[:group]
+        sums: State = ()
+        for teeth, firsts in combs.items():
+            table = [taps.offsets[tap] << 32 | tap for tap in firsts]
+            if not sums:
+                sums = add(teeth, table.pop(0), ())
+            sums = tile.each(table, sums, partial(add, teeth), _MOST_WRITTEN_OUT // teeth)
+        return sums
 
     def _finished(self, total: Value) -> Value:
         if self.shift:
             total = total + ((1 << self.shift - 1) - 1) + (total >> self.shift & 1) >> self.shift
-        return as_result(total, self.result)
+        return as_result(total, self.result, self.may_be_nan)
 
 
 def _fraction_bits(weights: Array) -> int:
     """How many binary digits they have after the point; 16 stands for any more."""
     return next((bits for bits in range(16) if not (weights * 2**bits % 1).any()), 16)
+
+
+class _Taps(NamedTuple):
+    first: int
+    """Their first weight's place in the table."""
+    offsets: Sequence[int]
+
+
+def _band_pitch(staging: Staging) -> int:
+    return (
+        staging.width // staging.lanes // staging.forms[-1].stride + 2 * _ABREAST | 1
+    ) * staging.lanes
+
+
+def _combs(offsets: Sequence[int], places: Sequence[int]) -> tuple[int, dict[int, list[int]]]:
+    """Taps that lie as far apart as two places do read the same vectors, and form a *comb*.
+
+    The result: the taps from tooth to tooth; and for each count of teeth, the combs' first taps.
+    """
+    numbers = {offset - offsets[0]: tap for tap, offset in enumerate(offsets)}
+    gaps = [place for place in places[1:] if place in numbers]
+    gap = min(gaps, key=lambda g: -sum(p + g in places for p in places), default=0)
+    apart, combs, taken = numbers[gap], dict[int, list[int]](), set[int]()
+    for tap in (tap for tap in range(len(offsets)) if tap not in taken):
+        teeth = range(tap, len(offsets), apart)[:_TEETH] if apart else [tap]
+        taken.update(teeth)
+        combs.setdefault(len(teeth), []).append(tap)
+    return apart, combs
