@@ -58,12 +58,13 @@ _stored.answer_to_old_names(__name__)
 
 if TYPE_CHECKING:  # a checker that saw `__getattr__` would accept any misspelt name
     from poolsmith import models as models
+    from poolsmith import ndimage as ndimage
     from poolsmith import npu as npu
     from poolsmith import torch as torch
 else:
 
     def __getattr__(name: str) -> object:
         # These load on first use, so that importing poolsmith loads no extra.
-        if name in ("models", "npu", "torch"):
+        if name in ("models", "ndimage", "npu", "torch"):
             return importlib.import_module(f"poolsmith.{name}")
         raise AttributeError(f"module 'poolsmith' has no attribute {name!r}")

@@ -16,7 +16,9 @@ operators("array")  # loaded with the package, so that a first call need not wai
 _operators: BoundedCache[tuple[str, Hashable], Operator] = BoundedCache(1024)
 
 
-def array_operator(name: str, names: str, values: tuple[Any, ...]) -> Operator:
+def array_operator(
+    name: str, names: str, values: tuple[Any, ...], dialect: str = "array"
+) -> Operator:
     """`names` are those of the attributes, with spaces between. A dict would be slower.
 
     A tiny pool spends much of its time here. `marshal` is the quickest key that takes lists, and
@@ -30,7 +32,7 @@ def array_operator(name: str, names: str, values: tuple[Any, ...]) -> Operator:
     key = name, marshal.dumps(values, 2) if _is_literal(values) else _in_full(values)
     if (op := _operators.get(key)) is None:
         attributes = dict(zip(names.split(), map(intake.type_name, values), strict=True))
-        op = _operators.add(key, Operator(define("array", name, (), attributes)))
+        op = _operators.add(key, Operator(define(dialect, name, (), attributes)))
     return op
 
 

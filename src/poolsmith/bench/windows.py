@@ -40,9 +40,7 @@ def _cells(shape: Shape, dtype: str, gaps: bool = False) -> Array:
 def _border(name: str, mode: str, dtype: str) -> Job:
     x, zeros = _cells(IMAGE, dtype), _pool(f"{name}_pool", 5, 1, 2)
     job = Job.of(_pool(f"{name}_pool", 5, 1, 2, pad_mode=mode), x, {"zeros": partial(zeros, x)})
-    return job._replace(
-        agree=lambda ours, theirs: np.allclose(*(y[2:-2, 2:-2] for y in (ours, theirs)))
-    )
+    return job._replace(agree=lambda a, b: np.allclose(a[2:-2, 2:-2], b[2:-2, 2:-2]))
 
 
 def _median(shape: Shape, side: int, dtype: str, gaps: bool = False) -> Job:

@@ -80,6 +80,15 @@ def stored(
     return _marked(_converted(values, dtype), missing, count, is_average)
 
 
+def truncated(values: Array, dtype: DType) -> Array:
+    """Real values as C stores them. Integers lose their fraction and wrap around; NaN gives 0."""
+    if is_float(dtype):
+        return _converted(values, dtype)
+    reach = 2.0**30 if dtype.itemsize < 4 else math.nextafter(2**64, 0)
+    whole = np.minimum(abs(np.nan_to_num(values.astype(float))), reach).astype(np.uint64)
+    return np.asarray(np.where(values < 0, -whole, whole).astype(dtype))
+
+
 def _converted(values: Array, dtype: DType) -> Array:
     return (values.astype(working_float(dtype)) if is_float(dtype) else values).astype(dtype)
 
@@ -148,5 +157,7 @@ def _integer_values(pool: Pool, fields: Sequence[Array], divisor: Array) -> Arra
 
 
 def _rounds_up(ties: Ties, floor: Array, twice_rest: Array, unit: Array | int) -> Array:
+    if ties == "truncate":
+        return np.asarray((floor < 0) & (twice_rest > 0))
     at_tie = {"even": floor % 2 == 1, "away": floor >= 0, "up": True}[ties]
     return np.asarray((twice_rest > unit) | ((twice_rest == unit) & at_tie))

@@ -8,7 +8,7 @@ from poolsmith.core import checks
 from poolsmith.core.dtypes import DType, finite_range
 from poolsmith.core.errors import PoolingError
 
-Ties: TypeAlias = Literal["even", "away", "up"]
+Ties: TypeAlias = Literal["even", "away", "up", "truncate"]
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class Rounding:
     """An integer result is `round(pool(x - input_zero) * ratio) + output_zero`, saturated.
 
     With a ratio of 1 a maximum or a mean is exact. Otherwise a mean is the float64 value of
-    `total * ratio / divisor`. Ties go to the even integer, away from zero, or up.
+    `total * ratio / divisor`. Ties go to the even integer, away from zero, or up. With
+    "truncate", every fraction is dropped.
     """
 
     ties: Ties = "even"

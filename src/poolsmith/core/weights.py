@@ -3,11 +3,13 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
+from poolsmith.core import checks
 from poolsmith.core.dtypes import Array, DType, Shape
+from poolsmith.core.errors import PoolingError
 from poolsmith.core.finish import along
 from poolsmith.core.pool import Windowed
 from poolsmith.core.reductions import Missing
@@ -63,9 +65,32 @@ class Weighted(Weighing):
     weights: tuple[tuple[float, ...], ...]
     fewest: int = 1
     """A window with fewer cells gives NaN."""
+    in_order: bool = False
+    """Along one axis only: whether it is the float64 sum of `terms`, `truncated` for integers."""
 
     name = "a weighted window"
     MOST_TAPS = 2**17
+
+    @classmethod
+    def require_taps(cls, taps: Any) -> None:
+        if not checks.is_sequence(taps) or not 0 < len(taps) <= cls.MOST_TAPS:
+            raise PoolingError(
+                f"weights must be a sequence of 1 to {cls.MOST_TAPS:,} numbers, for each axis"
+            )
+        if not all(math.isfinite(checks.real("a weight", weight)) for weight in taps):
+            raise PoolingError("weights holds an infinity: each must be finite")
+
+    def terms(self) -> tuple[int, tuple[int, ...]]:
+        """SciPy's order, which decides whether a flat 255 stays so or is truncated to 254.
+
+        First a sign: unless it is 0, the weights mirror each other, and each tap but the first is
+        added to its mirror image times that before it is weighed. Then the taps.
+        """
+        weights, last = np.array(self.weights[0]), len(self.weights[0]) - 1
+        for sign in () if last % 2 else (1, -1):
+            if (abs(weights[::-1] - sign * weights)[: last // 2] <= np.finfo(float).eps).all():
+                return sign, (last // 2, *range(last // 2))
+        return 0, (last, *range(last))
 
     def blank_short_windows(self, result: Array) -> None:
         if self.fewest > 1:

@@ -26,6 +26,7 @@ DIALECTS = (
     "acl",
     "cvitek",
     "torchvision",
+    "ndimage",
 )
 _DEEPEST = 8
 _MOST_BITS = 1024  # a float's range; Python refuses to print much longer numbers

@@ -26,7 +26,7 @@ class Finding(NamedTuple):
 def survey(source: Definition, pool: Pool, call: Call) -> Iterator[Finding]:
     own = Attempt(source, pool, source.doubts(call))
     for dialect in DIALECTS:
-        if dialect not in (source.dialect, NATIVE, "torchvision"):  # which pools only boxes
+        if dialect not in (source.dialect, NATIVE, "ndimage"):
             try:
                 translatable = bool(translate(source, dialect, call))
             except NoExactAnswerError:

@@ -5,13 +5,15 @@ from collections.abc import Iterator
 import numpy as np
 
 from poolsmith.core.dtypes import Array
-from poolsmith.core.finish import stored
+from poolsmith.core.finish import stored, truncated
 from poolsmith.core.pool import resized
 from poolsmith.core.weights import Weighing, Weighted
 
 
 def forward(operation: Weighing, x: Array) -> Array:
     missing, cells = operation.missing, x.astype(float)
+    if isinstance(operation, Weighted) and operation.in_order:
+        return truncated(_in_order(operation, cells), operation.result)
     if missing is None:
         result = stored(_summed(operation, cells) / operation.divisor, operation.result)
         if isinstance(operation, Weighted):
@@ -33,6 +35,16 @@ def backward(operation: Weighing, grad: Array) -> Array:
             )
         shares = sums
     return np.asarray(shares)
+
+
+def _in_order(operation: Weighted, x: Array) -> Array:
+    """Its windows have a border, and so no padding."""
+    (sign, (first, *others)), (weights,) = operation.terms(), operation.weights
+    taps = np.lib.stride_tricks.sliding_window_view(x, len(weights), operation.axes[0])
+    total: Array = taps[..., first] * weights[first]
+    for tap in others:
+        total += (taps[..., tap] + sign * taps[..., -1 - tap]) * weights[tap]
+    return total
 
 
 def _summed(operation: Weighing, x: Array) -> Array:

@@ -168,13 +168,7 @@ class WeightedPool(Typed, Padded, _Weights):
 
     def __post_init__(self) -> None:
         for taps in self._each_axis:
-            if not checks.is_sequence(taps) or not 0 < len(taps) <= Weighted.MOST_TAPS:
-                raise PoolingError(
-                    f"weights must be a sequence of 1 to {Weighted.MOST_TAPS:,} numbers, "
-                    "or one such for each pooled axis"
-                )
-            if not all(math.isfinite(checks.real("a weight", weight)) for weight in taps):
-                raise PoolingError("weights holds an infinity: each must be finite")
+            Weighted.require_taps(taps)
         super().__post_init__()
 
     @classmethod

@@ -174,6 +174,7 @@ def _exact_sum(pool: Pool, windows: WindowBounds) -> Arithmetic:
     total = next(kind for kind in widths if reach < 2 ** (kind.bits - 1))
     short = windows.taps is not None and max(reach, windows.taps * 128) < SHORT_TOTALS
     plain = pool.result_type == pool.dtype and not pool.reduction.missing
+    plain &= rounding.ties != "truncate"
     if rounding.reciprocal:
         return Arithmetic(pool.reduction, total, I128, rescales=_rescales(pool), reciprocal=True)
     quotient: Kind | None

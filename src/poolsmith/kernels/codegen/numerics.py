@@ -87,6 +87,8 @@ def _shifter(kind: Kind) -> float:
 
 def round_to_integer(value: Value, ties: Ties, kind: Kind) -> Value:
     """The nearest integer to a float below 2**22 (float32) or 2**51 (float64)."""
+    if ties == "truncate":
+        return value.cast(kind)
     if ties == "away":
         # Exactly 0.5 would carry the float just below a tie over it.
         almost_half = 0.5 - 2.0 ** (-25 if value.kind == F32 else -54)
@@ -164,7 +166,7 @@ def divide_wide(code: Code, total: Value, divisor: Value, ties: Ties) -> Value:
 
     short = ((top | bottom) >> 64).equals(0)
     (quotient,) = code.branch(short, in_one_word, lambda: (top // bottom,))
-    twice_rest = (top - quotient * bottom) << 1
+    twice_rest = (top - quotient * bottom << 1) * (ties != "truncate")
     outward = twice_rest.equals(bottom)
     if ties != "away":
         outward &= (quotient & 1).equals(1) if ties == "even" else ~negative

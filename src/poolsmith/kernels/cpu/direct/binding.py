@@ -43,6 +43,8 @@ def bind_weighted(operation: Windowed, inner: Weighted, layouts: Sequence[Layout
     """`operation` is `inner`, perhaps with a border."""
     weights, fill = [np.array(axis, float) for axis in inner.weights], _fill(operation)
     sums = WeightedSums.of(weights, inner.dtype, inner.result)
+    if inner.in_order:
+        sums = WeightedSums(F64, inner.result, terms=inner.terms())
     arranged = Arrangement.of(operation, layouts, sums.kind, _LONGEST_UPRIGHT)
     ordered = [np.ones(1) if a.number is None else weights[a.number] for a in arranged.axes]
     # An axis of one tap is no dimension of the kernel's, but it has a weight.

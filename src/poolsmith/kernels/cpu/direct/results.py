@@ -1,12 +1,24 @@
 """The last step of a combiner: from a window's value to what its output stores."""
 
+import math
+
 from poolsmith.core.dtypes import DType, finite_range
 from poolsmith.core.reductions import Missing
 from poolsmith.kernels.codegen import numerics
 from poolsmith.kernels.codegen.arithmetic import avoided
 from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.missing import avoiding
-from poolsmith.kernels.codegen.vector import F32, F64, Predicate, Value, clamp, select
+from poolsmith.kernels.codegen.vector import (
+    F32,
+    F64,
+    I32,
+    U64,
+    Predicate,
+    Value,
+    clamp,
+    select,
+    smaller,
+)
 
 
 def as_result(value: Value, dtype: DType, may_be_nan: bool = True) -> Value:
@@ -30,6 +42,20 @@ def as_result(value: Value, dtype: DType, may_be_nan: bool = True) -> Value:
     value = select(value.is_nan(), 0, value) if may_be_nan else value
     wide = value.cast(F64) if own == F32 and kind.bits > 16 else value
     return numerics.saturated(wide, "even", kind, low, high).cast(kind)
+
+
+def truncated(value: Value, dtype: DType) -> Value:
+    """As in `core.finish`."""
+    kind = Element(dtype).kind
+    if kind.family == "f":
+        return value.cast(kind)
+    value = select(value.is_nan(), 0, value)
+    if kind.bits < 32:
+        short: Value = clamp(value, -(2**30), 2**30).cast(I32)
+        return short.cast(kind)
+    whole = smaller(abs(value), math.nextafter(2**64, 0)).cast(U64)
+    signed: Value = select(value < 0, -whole, whole)
+    return signed.cast(kind)
 
 
 def marked(

@@ -5,9 +5,9 @@ A block of output vectors is made together, so that one load feeds several multi
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cache, partial, reduce
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from poolsmith.core.dtypes import Array, DType, is_float
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.numerics import add_product
 from poolsmith.kernels.codegen.vector import F32, F64, U16, Int, Kind, Value, join
-from poolsmith.kernels.cpu.direct.results import as_result
+from poolsmith.kernels.cpu.direct.results import as_result, truncated
 from poolsmith.kernels.cpu.direct.staging import Block, Staging
 from poolsmith.kernels.cpu.direct.tile import Tile
 
@@ -39,6 +39,8 @@ class WeightedSums(NamedTuple):
     may_be_nan: bool = False
     shift: int = 0
     """Where the weights are whole multiples of 2**-shift, the sums are exact integers."""
+    terms: tuple[int, tuple[int, ...]] | None = None
+    """Those of `Weighted`, if it adds in order."""
 
     @classmethod
     def of(cls, weights: Sequence[Array], dtype: DType, result: DType) -> "WeightedSums":
@@ -61,6 +63,7 @@ class WeightedSums(NamedTuple):
         factor = math.prod(p[0] for p in (*lone, *passes) if len(p) == 1)
         passes = [p if len(p) > 1 else np.ones(1) for p in passes]
         passes[made] = passes[made] * factor
+        passes = [_rounded_together(p) for p in passes] if self.kind == F32 else passes
         return np.concatenate(passes).astype(f"{self.kind.family}{self.kind.size}")
 
     @property
@@ -143,6 +146,8 @@ class WeightedSums(NamedTuple):
     def _sums(self, tile: Tile, origin: Int, places: Sequence[int], taps: "_Taps") -> State:
         """For the vector of windows at each place. Taps that share loads are taken together."""
         code, kind = tile.code, self.kind
+        if self.terms and len(taps.offsets) > 1:
+            return self._sums_in_order(tile, origin, places, taps, *self.terms)
         apart, combs = _combs(taps.offsets, places)
 
         def add(teeth: int, tap: Int, sums: State) -> State:
@@ -153,7 +158,10 @@ class WeightedSums(NamedTuple):
                 )
                 for n in range(teeth)
             ]
-            gap, totals = taps.offsets[apart] - taps.offsets[0], list(sums or [0] * len(places))
+            gap, totals = (
+                taps.offsets[apart] - taps.offsets[0],
+                list[Any](sums or [0] * len(places)),
+            )
             load = cache(lambda place: code.load(start + place * kind.size, kind, tile.lanes))
             terms = [(p + n * gap, k, n) for k, p in enumerate(places) for n in range(teeth)]
             for place, k, n in sorted(terms):
@@ -168,10 +176,53 @@ class WeightedSums(NamedTuple):
             sums = tile.each(table, sums, partial(add, teeth), _MOST_WRITTEN_OUT // teeth)
         return sums
 
+    def _sums_in_order(
+        self,
+        tile: Tile,
+        origin: Int,
+        places: Sequence[int],
+        taps: "_Taps",
+        sign: int,
+        order: Sequence[int],
+    ) -> State:
+        code, size, step = tile.code, self.kind.size, taps.offsets[1] - taps.offsets[0]
+
+        def cells(tap: Int) -> list[Value]:
+            return [
+                code.load(origin + (tap * step + p) * size, self.kind, tile.lanes) for p in places
+            ]
+
+        def weighed(tap: Int, terms: Iterable[Value]) -> State:
+            weight = code.load(tile.arrays[0] + (taps.first + tap) * size, self.kind)
+            return tuple(term * weight for term in terms)
+
+        def add(tap: Int, sums: State) -> State:
+            pair = Value.__add__ if sign > 0 else Value.__sub__
+            terms = (
+                map(pair, cells(tap), cells(len(taps.offsets) - 1 - tap)) if sign else cells(tap)
+            )
+            return tuple(map(Value.__add__, sums, weighed(tap, terms)))
+
+        return code.fold(0, len(order) - 1, weighed(order[0], cells(order[0])), add)
+
     def _finished(self, total: Value) -> Value:
+        if self.terms:
+            return truncated(total, self.result)
         if self.shift:
             total = total + ((1 << self.shift - 1) - 1) + (total >> self.shift & 1) >> self.shift
         return as_result(total, self.result, self.may_be_nan)
+
+
+def _rounded_together(weights: Array) -> Array:
+    """Each as one of the two nearest float32, chosen to keep their sum: else results drift."""
+    rounded, owed = weights.astype(np.float32), 0.0
+    for tap in np.argsort(-abs(weights)):
+        nearest = rounded[tap]
+        if (lost := weights[tap] - nearest) != 0:
+            other = np.nextafter(nearest, np.float32(math.copysign(math.inf, lost)))
+            rounded[tap] = min(nearest, other, key=lambda n: abs(owed + weights[tap] - n))
+            owed += weights[tap] - rounded[tap]
+    return rounded
 
 
 def _fraction_bits(weights: Array) -> int:
