@@ -52,7 +52,8 @@ def test_only_its_own_file_uses_an_operators_private_members():
 
 
 @pytest.mark.parametrize(
-    "name", ["poolsmith", "poolsmith.models", "poolsmith.npu", "poolsmith.torch"]
+    "name",
+    ["poolsmith", "poolsmith.models", "poolsmith.ndimage", "poolsmith.npu", "poolsmith.torch"],
 )
 def test_the_api_page_lists_the_public_names(name):
     section = (

@@ -37,7 +37,7 @@ from poolsmith.core.reductions import (
 )
 from poolsmith.core.windows import sliding
 from poolsmith.dialects.definition import Call, Definition
-from poolsmith.dialects.registry import DIALECTS
+from poolsmith.dialects.registry import TRANSLATED
 from poolsmith.dialects.translate import translate
 from poolsmith.kernels.cpu.ahead.function import CFunction
 from poolsmith.kernels.cpu.ahead.triples import cross_machine
@@ -249,11 +249,7 @@ READERS = {
     "rules": (lambda pool, x: lowered(pool, "rk3588")(x), ("float32",), ALL),
     "onnx emitter": (as_onnx, ("float32",), ALL),
     "npu": (on_npu, ("int8",), PLAIN),
-    **{
-        f"to {name}": (translated(name), ("float32",), (Max,))
-        for name in DIALECTS
-        if name != "torchvision"
-    },
+    **{f"to {name}": (translated(name), ("float32",), (Max,)) for name in TRANSLATED},
 }
 
 

@@ -12,11 +12,11 @@ from poolsmith.core.pool import Pool
 from poolsmith.core.reductions import Max, Mean
 from poolsmith.dialects.common import Axis
 from poolsmith.dialects.definition import Call
-from poolsmith.dialects.registry import DIALECTS, operators
+from poolsmith.dialects.registry import TRANSLATED, operators
 from poolsmith.dialects.spelling import Attempt, attempts
 
 PAGE = (Path(__file__).parents[2] / "docs" / "dialects.md").read_text()
-FRAMEWORKS = [dialect for dialect in DIALECTS if dialect != "array"]
+FRAMEWORKS = [dialect for dialect in TRANSLATED if dialect != "array"]
 
 
 def table(heading):

@@ -23,7 +23,9 @@ ACL_TYPES = [f"'{kind}', 3, 2" for kind in ("MAX", "AVG", "L2")]
 ATTRIBUTES = {
     "array": {
         "lp": ["2, 3, 2"],
-        "adaptive|max_unpool": ["3"],
+        "quantile": ["0.3, 3, 2"],
+        "weighted": ["[0.25, 0.5, 0.25], 2"],
+        "adaptive|max_unpool|area": ["3"],
         "global": [""],
         "avg|sum": ["3, 2", "3, 2, nodata=1", "3, 2, dtype='float32'"],
         "min": ["3, 2", "3, 2, nodata=1, return_indices=True"],
@@ -45,6 +47,7 @@ ATTRIBUTES = {
     "miopen": {"": ["'max', 3, 0, 2", "'average', 3, 0, 2"]},
     "timvx": {"Pool": TIMVX_TYPES, "": ["ksize=2, stride=2"]},
     "acl": {"": ACL_TYPES},
+    "ndimage": {"uniform": ["3, axes=3"], "correlate": ["[1, 2]"], "": []},
     "cvitek": {"PoolMask": ["2"], "UnPooling": ["2, 13, 14"], "": ["kernel_h=3, kernel_w=2"]},
 }
 

@@ -9,7 +9,7 @@ import pytest
 
 import poolsmith as ps
 from poolsmith.api.operator import describe
-from poolsmith.dialects.registry import DIALECTS
+from poolsmith.dialects.registry import TRANSLATED
 from tests.dialects.frameworks.test_recorded import CASES, operator_of
 
 
@@ -28,7 +28,7 @@ def agrees(source, result, x, **quants):
     return got.shape == want.shape and np.allclose(got, want, 1e-5, 1e-5, equal_nan=True)
 
 
-@pytest.mark.parametrize("dialect", [name for name in DIALECTS if name != "torchvision"])
+@pytest.mark.parametrize("dialect", TRANSLATED)
 def test_translations_agree_unless_they_say_otherwise(dialect):
     rng, translated = random.Random(dialect), 0
     pools = [c for c in CASES if len(c["outputs"] or ()) == 1 == len(c["inputs"])]

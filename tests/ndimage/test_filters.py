@@ -46,9 +46,11 @@ def seeded_call(rng, name):
     }
     if "footprint" in takes and rng.random() < 0.5:
         offered |= {"size": None, "footprint": footprint}
-    if "footprint" in takes and rank == 1:  # SciPy's ranks of a signal overlook a footprint's holes
+    if (
+        "footprint" in takes and rank == 1
+    ):  # where SciPy's ranks have accidents, one of which crashes
         offered["footprint"] = np.ones_like(footprint)
-        offered |= {"size": None, "cval": 7}
+        offered |= {"size": None, "cval": 7, "output": None}
     return x, {key: value for key, value in offered.items() if key in takes}
 
 
@@ -58,7 +60,7 @@ def test_seeded_calls(name, seed):
     x, arguments = seeded_call(np.random.default_rng([seed, ndimage.__all__.index(name)]), name)
     found, wanted = (getattr(module, name)(x, **arguments) for module in (ndimage, scipy.ndimage))
     assert found.dtype == wanted.dtype
-    tolerance = {"float32": 1e-3, "float64": 1e-10}.get(wanted.dtype.name, 0)
+    tolerance = {"float32": 1e-6, "float64": 1e-13}.get(wanted.dtype.name, 0) * abs(x).max()
     np.testing.assert_allclose(found, wanted, 0, tolerance, err_msg=str((x.dtype, arguments)))
 
 

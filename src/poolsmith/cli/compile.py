@@ -11,7 +11,7 @@ from poolsmith.cli import options
 from poolsmith.core import checks
 from poolsmith.core.atomic import replacing
 from poolsmith.core.errors import PoolingError
-from poolsmith.core.operations import Gradient
+from poolsmith.core.operations import Gradient, require_plain_windows
 from poolsmith.core.pool import Pool
 from poolsmith.kernels.cpu.ahead.function import CFunction
 from poolsmith.kernels.cpu.ahead.triples import cross_machine
@@ -64,6 +64,7 @@ def command(
         raise PoolingError(f"--indices: {op} has no indices to return")
     arrays = [*definition_of(op).input_names, "y", *["indices"] * (len(operation.outputs) - 1)]
     if backward:
+        require_plain_windows(operation, "the GPU's gradients")
         if not isinstance(operation, Pool):
             raise PoolingError(f"--backward: only max, average and Lp pools have one, not {op}")
         operation, arrays = Gradient(operation), ["x", "grad", *arrays[2:], "x_grad"]

@@ -9,7 +9,7 @@ from poolsmith.core.pool import Pool
 from poolsmith.core.reductions import Mean
 from poolsmith.core.windows import Sliding
 from poolsmith.dialects.definition import NATIVE, Call, Definition
-from poolsmith.dialects.registry import DIALECTS
+from poolsmith.dialects.registry import TRANSLATED
 from poolsmith.dialects.spelling import Attempt, as_given, attempts
 from poolsmith.dialects.translate import kind_of, objection, remaining, translate
 
@@ -25,8 +25,8 @@ class Finding(NamedTuple):
 
 def survey(source: Definition, pool: Pool, call: Call) -> Iterator[Finding]:
     own = Attempt(source, pool, source.doubts(call))
-    for dialect in DIALECTS:
-        if dialect not in (source.dialect, NATIVE, "ndimage"):
+    for dialect in TRANSLATED:
+        if dialect not in (source.dialect, NATIVE):
             try:
                 translatable = bool(translate(source, dialect, call))
             except NoExactAnswerError:

@@ -20,7 +20,7 @@ from poolsmith.core.reductions import Norm
 from poolsmith.core.windows import whole
 from poolsmith.dialects.common import Axis
 from poolsmith.dialects.definition import Call, Definition
-from poolsmith.dialects.registry import DIALECTS
+from poolsmith.dialects.registry import TRANSLATED
 from poolsmith.dialects.spelling import Attempt, alternatives, as_given, attempts
 from poolsmith.dialects.text import to_text
 
@@ -32,7 +32,7 @@ class Translated(NamedTuple):
 
 
 def translate(source: Definition, dialect: str, call: Call) -> Translated:
-    checks.choice("dialect", dialect, DIALECTS)
+    checks.choice("dialect", dialect, TRANSLATED)
     pool = source.outline(call)
     if dialect == source.dialect:
         return Translated(source, call.shape, [])

@@ -4,18 +4,41 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import Literal
 
+import numpy as np
 import rich.box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from poolsmith.core.borders import Border, Bordered
 from poolsmith.core.compare import cells_text, divisor_at
 from poolsmith.core.dtypes import is_float
 from poolsmith.core.errors import PoolingError
-from poolsmith.core.operations import Fractional, Gradient, Mask, Operation, Unpool
-from poolsmith.core.pool import Numbering, Pool
-from poolsmith.core.reductions import Max, Mean, MeanAs, Min, Missing, Mode, Norm, Skipping
+from poolsmith.core.footprints import Footprint
+from poolsmith.core.operations import (
+    Fractional,
+    Gradient,
+    Mask,
+    Operation,
+    Unpool,
+    require_plain_windows,
+)
+from poolsmith.core.pool import Numbering, Pool, Windowed
+from poolsmith.core.reductions import (
+    Max,
+    Mean,
+    MeanAs,
+    Min,
+    Missing,
+    Mode,
+    Norm,
+    Quantile,
+    Skipping,
+    Sum,
+)
+from poolsmith.core.weights import Weighing, Weighted
 from poolsmith.core.windows import Sliding, Windows
 from poolsmith.dialects.definition import Call, Definition
 from poolsmith.dialects.spelling import as_given
@@ -29,19 +52,34 @@ _MARKS = {
     "refused": ("x refused", "red"),
     "none": ("- none", "dim"),
 }
+_MOST_SHOWN = 9
 _NAN_RULES = {
     "propagate": "; NaN propagates",
     "skip": "; NaN is skipped",
     "ignore": "; NaN is skipped, unless a window holds nothing else",
 }
-_TIES = {"even": "ties to even", "away": "ties away from zero", "up": "ties up"}
+_TIES = {
+    "even": "ties to even",
+    "away": "ties away from zero",
+    "up": "ties up",
+    "truncate": "truncated",
+}
 
 
 def pool_of(operation: Operation) -> Pool | None:
-    """The pool whose windows the operation uses, if it has one."""
+    """The pool whose windows the operation uses, if it has one. A border is seen as padding."""
     if isinstance(operation, Gradient | Mask):
         return operation.pool
-    return operation if isinstance(operation, Pool) else None
+    if isinstance(operation, Pool):
+        return operation
+    if not isinstance(operation, Bordered | Footprint | Weighing):
+        return None
+    inner = operation.inner if isinstance(operation, Bordered) else operation
+    inner = inner.box if isinstance(inner, Footprint) else inner
+    geometry = operation.shape, operation.dtype, operation.axes, operation.windows
+    if isinstance(inner, Pool):
+        return Pool(*geometry, inner.reduction, 1, rounding=inner.rounding, empty=0)
+    return Pool(*geometry, Sum(inner.result), empty=0)
 
 
 def listed(windows: Windows, most: int) -> list[int | None]:
@@ -77,6 +115,8 @@ def has_divisors(pool: Pool) -> bool:
 
 def show(definition: Definition, call: Call, console: Console) -> None:
     operation = definition.outline(call)
+    if pool_of(operation) is None:
+        require_plain_windows(operation, "explain")
     console.print(Text(to_text(definition), "bold"), soft_wrap=True)
     for label, fact in _facts(definition, call, operation):
         console.print(Text.assemble((f"{label:<12}", "dim"), fact), soft_wrap=True)
@@ -86,7 +126,11 @@ def show(definition: Definition, call: Call, console: Console) -> None:
                 (f"\n{axis_name(pool, index)}: ", "bold"), axis_summary(windows)
             )
             console.print(heading, soft_wrap=True)
-            console.print(_window_table(pool, windows))
+            console.print(
+                _window_table(
+                    pool, windows, isinstance(operation, Bordered) and operation.borders[index]
+                )
+            )
     if isinstance(operation, Pool):
         console.print(Text("\nThe same attributes in each framework", "bold"))
         _show_survey(list(survey(definition, operation, call)), console)
@@ -99,7 +143,9 @@ def _facts(definition: Definition, call: Call, operation: Operation) -> Iterator
         yield "indices", _numbering(operation.numbering)
     if isinstance(operation, Fractional):
         yield "windows", "start at pseudo-random cells, which differ from plane to plane"
-    if pool := pool_of(operation):
+    if isinstance(operation, Bordered | Footprint | Weighing):
+        yield from _other_rules(operation)
+    elif pool := pool_of(operation):
         yield from _rules(pool, rounds="rounding" not in definition.doubts(call))
     if isinstance(operation, Pool) and operation.reduction.selects:
         yield from _indices(definition, call)
@@ -112,6 +158,31 @@ def _facts(definition: Definition, call: Call, operation: Operation) -> Iterator
     for caveat in definition.caveats(call):
         yield "not copied", caveat
     yield from definition.notes(call)
+
+
+def _other_rules(operation: Windowed) -> Iterator[tuple[str, str]]:
+    if isinstance(operation, Bordered):
+        mode = operation.borders[0].mode
+        yield (
+            "border",
+            f"the constant {operation.fill}" if mode == "constant" else f"numpy.pad's {mode!r}",
+        )
+        yield from _other_rules(operation.inner)
+    elif isinstance(operation, Footprint):
+        yield "footprint", f"{operation.mask.sum()} of each window's {operation.mask.size} taps"
+        box = operation.box
+        for label, fact in _rules(replace(box, divisor=box.divisor or 1), rounds=True):
+            averages = label == "value" and has_divisors(box)
+            yield label, "the mean of the taps that count" if averages else fact
+    elif isinstance(operation, Pool):
+        yield from _rules(operation, rounds=True)
+    elif isinstance(operation, Weighted):
+        yield "value", "the sum of the cells, each times the product of its axes' weights"
+        for weights in operation.weights:
+            shown = [f"{weight:g}" for weight in weights[:_MOST_SHOWN]]
+            yield "weights", ", ".join(shown + ["..."] * (len(weights) > _MOST_SHOWN))
+    else:
+        yield "value", "the mean, in which a cell weighs by the share of it that is covered"
 
 
 def _rules(pool: Pool, rounds: bool) -> Iterator[tuple[str, str]]:
@@ -132,6 +203,8 @@ def _rules(pool: Pool, rounds: bool) -> Iterator[tuple[str, str]]:
         gain = "" if reduction.gain == 1 else f"{reduction.gain:g} * "
         share = "" if by == 1 else f" / {by}"
         yield "value", f"({gain}sum({term}^{p}){share})^(1/{p})"
+    elif isinstance(reduction, Quantile) and reduction.name == "quantile":
+        yield "value", f"the quantile {reduction.q:g}, by NumPy's method {reduction.method!r}"
     else:
         yield "value", f"the {reduction.name}"
     if has_divisors(pool) and reduction.linear and 0 not in pool.output_shape:
@@ -157,8 +230,9 @@ def _rules(pool: Pool, rounds: bool) -> Iterator[tuple[str, str]]:
 def _left_out(pool: Pool, missing: Missing) -> str:
     cells = " or ".join(["NaN"] * missing.nan + [str(missing.value)] * (missing.value is not None))
     divisor = ", and takes 1 from the divisor" if has_divisors(pool) else ""
-    blank = "NaN" if missing.value is None else missing.blank
-    return f"a cell of {cells} is left out{divisor}; a window with no other gives {blank}"
+    rule = f"a cell of {cells} is left out{divisor}; " if cells else ""
+    left = f"under {missing.fewest} cells" if missing.fewest > 1 else "no other"
+    return f"{rule}a window with {left} gives {'NaN' if missing.value is None else missing.blank}"
 
 
 def _indices(definition: Definition, call: Call) -> Iterator[tuple[str, str]]:
@@ -183,7 +257,7 @@ def _grid(*headings: str) -> Table:
     return grid
 
 
-def _window_table(pool: Pool, windows: Windows) -> Table:
+def _window_table(pool: Pool, windows: Windows, border: Border | Literal[False]) -> Table:
     columns = 3 + has_divisors(pool)
     grid = _grid(*("output", "covers", "reads", "divisor")[:columns])
     for o in listed(windows, 8):
@@ -193,12 +267,20 @@ def _window_table(pool: Pool, windows: Windows) -> Table:
             else [
                 str(o),
                 cells_text(windows.taps(o)),
-                cells_text(windows.cells(o)),
+                _mapped(border, windows.taps(o)) if border else cells_text(windows.cells(o)),
                 str(windows.divisor(o)),
             ]
         )
         grid.add_row(*row[:columns])
     return grid
+
+
+def _mapped(border: Border, taps: range) -> str:
+    """The cell that each tap reads, as far as a line can show them."""
+    cells = border.cells(np.array(taps[:_MOST_SHOWN]) + border.before).tolist()
+    pairs = zip(taps, cells, strict=False)
+    shown = ["cval" if border.mode == "constant" and tap != n else str(n) for tap, n in pairs]
+    return ", ".join(shown + ["..."] * (len(taps) > _MOST_SHOWN))
 
 
 def _show_survey(findings: list[Finding], console: Console) -> None:

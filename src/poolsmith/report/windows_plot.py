@@ -8,6 +8,7 @@ import numpy as np
 
 from poolsmith.core.compare import cells_text, divisor_at
 from poolsmith.core.errors import PoolingError
+from poolsmith.core.operations import require_plain_windows
 from poolsmith.core.pool import Pool
 from poolsmith.core.reductions import Mean
 from poolsmith.core.windows import Windows
@@ -109,7 +110,8 @@ class _Ruler:
 
 
 def draw(definition: Definition, call: Call, path: str | os.PathLike[str]) -> None:
-    pool = pool_of(definition.outline(call))
+    require_plain_windows(operation := definition.outline(call), "--plot")
+    pool = pool_of(operation)
     if pool is None or not all(windows.count for windows in pool.windows):
         raise PoolingError(f"--plot: {to_text(definition)} has no table of windows to draw")
     rulers = list(map(_Ruler, pool.windows))

@@ -4,11 +4,23 @@ from functools import partial
 
 import numpy as np
 import pytest
-import scipy.stats
+from numpy.lib.stride_tricks import sliding_window_view
 
 import poolsmith as ps
 from poolsmith.core.dtypes import is_float
-from tests.kernels.cases import FLOATS, SUPPORTED, assert_same, pick, random_values, rearranged
+from poolsmith.kernels.cpu.direct.histograms import Histograms
+from poolsmith.kernels.cpu.direct.kernel import DirectKernel
+from poolsmith.kernels.cpu.runtime import launch
+from poolsmith.kernels.cpu.runtime.launch import Launch
+from tests.kernels.cases import (
+    FLOATS,
+    SUPPORTED,
+    assert_same,
+    pick,
+    random_values,
+    rearranged,
+)
+from tests.kernels.cpu.test_guard_pages import fenced
 from tests.kernels.windows import PAD_MODES, by_numpy, geometry
 
 NUMBERS = (*SUPPORTED[:-1], *FLOATS[:1] * 4, np.dtype("uint8"))
@@ -39,7 +51,12 @@ def check(rng, name, x, arguments, exact=False, oracle=None):
     """The kernels give the reference's result, and that is NumPy's where float64 can tell."""
     op = ps.operator("array", name, **arguments)
     wanted = op.reference(x)
-    assert_same(op(rearranged(rng, x)), wanted, exact, (op, x.shape, x.dtype))
+    if (cells := rearranged(rng, x)) is x:
+        at_end = rng.random() < 0.7
+        found = op(fenced(x, at_end), out=fenced(np.zeros_like(wanted, order="C"), at_end))
+    else:
+        found = op(cells)
+    assert_same(found, wanted, exact, (op, x.shape, x.dtype))
     if oracle and (is_float(x.dtype) or x.dtype.itemsize < 8):
         theirs = by_numpy(oracle, x, **arguments | {"dtype": wanted.dtype})
         stepped = (theirs == arguments.get("nodata")) & (wanted != arguments.get("nodata"))
@@ -77,11 +94,23 @@ def ranks(seed):
     )
 
 
+def most_frequent(cells):
+    labels, counts = np.unique(cells, return_counts=True)
+    return labels[counts.argmax()]
+
+
 def modes(seed):
     rng = np.random.default_rng(seed)
     x, arguments = windows_and_cells(rng, SUPPORTED[4:-1], dilations=(1,))
     x = np.where(x > 1, rng.choice(x.ravel()[:5], x.shape), x)
-    check(rng, "mode_pool", x, arguments, True, lambda c, axis: scipy.stats.mode(c, axis).mode)
+    check(
+        rng,
+        "mode_pool",
+        x,
+        arguments,
+        True,
+        lambda c, axis: np.apply_along_axis(most_frequent, axis, c),
+    )
 
 
 def spreads(seed):
@@ -155,6 +184,78 @@ def areas(seed):
         for seed in range(count)
     ],
 )
-def test_seeded_calls(kind, seed, vary):
+def test_seeded_calls(kind, seed, vary, monkeypatch):
+    monkeypatch.setattr(launch, "KEPT_SCRATCH", -1)
+    monkeypatch.setattr(launch, "new_scratch", lambda n: fenced(np.full(n + 64, 255, "u1"), True))
     vary(seed)
     kind(seed)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_large_windows_of_bytes_are_counted(seed, vary, combiners):
+    vary(3 * seed)
+    rng, dtype = np.random.default_rng(seed), ("uint8", "int8")[seed % 2]
+    ramp = np.linspace(0, 300, 70 * (1 + seed % 3)).reshape(70, -1)
+    x = (rng.integers(0, (256, 9)[seed < 3], (30, *ramp.shape)) + ramp).astype(int).astype(dtype)
+    where = {
+        "kernel": [9, 10 + seed],
+        "stride": [1, 1],
+        "padding": [(4, 4), (6, 2)],
+        "axis": [0, 1],
+    }
+    which = {"q": (0.5, 0.3, 1)[seed % 3], "method": ("linear", "nearest")[seed > 3]}
+    rest = ({"pad_mode": "reflect"}, {}, {"nodata": 3})[seed // 2]
+    op = ps.operator("array", "quantile_pool", **where, **which, **rest)
+    np.testing.assert_array_equal(
+        op(x), by_numpy(partial(np.quantile, **which), x, **where, **rest)
+    )
+    assert Histograms in combiners
+
+
+@pytest.mark.parametrize("seed", range(9))
+def test_blocks_are_read_in_place(seed, vary, combiners):
+    vary(seed)
+    rng, kernel = np.random.default_rng(seed), ((2, 2), (4, 4), (3, 2))[seed // 3]
+    dtype, name = (("float32", "median"), ("float32", "std"), ("uint16", "mode"))[
+        (seed + seed // 3) % 3
+    ]
+    x = fenced(random_values(rng, (12, 300 + seed, 1 + seed % 2), np.dtype(dtype)), True)
+    op = ps.operator("array", f"{name}_pool", kernel, axis=(0, 1))
+    for cells in (np.nan_to_num(x, posinf=1, neginf=1), x):
+        assert_same(op(cells), op.reference(cells), name == "mode", op)
+    assert "in place" in combiners
+
+
+@pytest.fixture
+def combiners(monkeypatch):
+    """What the launches of a test use. No launch may take 64 MB of scratch."""
+    seen, bind = set(), Launch.__init__
+
+    def noting(self, source, machine, work, **options):
+        assert work.scratch_bytes < 64e6
+        if isinstance(source, DirectKernel):
+            seen.update([type(source.combiner), source.staging.in_place and "in place"])
+        bind(self, source, machine, work, **options)
+
+    monkeypatch.setattr(Launch, "__init__", noting)
+    return seen
+
+
+@pytest.mark.parametrize(("shape", "kernel"), [((103, 120), (101, 101)), ((100_040,), (100_000,))])
+def test_huge_windows_keep_their_scratch_small(shape, kernel, combiners):
+    x = np.random.default_rng(0).standard_normal(shape)
+    wanted = np.median(sliding_window_view(x, kernel), range(x.ndim, 2 * x.ndim))
+    np.testing.assert_allclose(ps.median_pool(x, kernel, 1), wanted, 1e-15)
+    assert combiners
+
+
+@pytest.mark.parametrize(
+    "kernel", [(1, 5), (1, 301), (4, 4), (7, 7), (15, 31), (31, 31), (40, 3), (2, 60)]
+)
+def test_a_float32_variance_far_from_zero(kernel):
+    rng = np.random.default_rng(0)
+    x = rng.normal(1e4, 1, (100, 400)).astype("float32")
+    x[rng.random(x.shape) < 0.5 / np.prod(kernel)] = x[61, :200] = x[:, 300] = 1e8
+    wanted = sliding_window_view(x.astype(float), kernel)[:, ::3].var((2, 3))
+    np.testing.assert_allclose(ps.var_pool(x, kernel, 1)[:, ::3], wanted, 1e-5)
+    assert not ps.var_pool(np.full_like(x, 12345.678), kernel, 1).any()

@@ -1,7 +1,8 @@
 """The filters of `scipy.ndimage`.
 
 SciPy takes a box or a Gaussian one axis at a time, and stores each pass in the result's type. Where
-that shows, in truncated integers or in a mode for each axis, a filter is several operators.
+that shows, in truncated integers, in weights that cancel or in a mode for each axis, a filter is
+several operators.
 """
 
 import math
@@ -77,13 +78,10 @@ class Filter(Definition):
         """Operators that give this filter's result in turn, if each stores this dtype."""
         reaches = self._reaches(rank)
         modes = {MODES[reach.mode] for reach in reaches}
-        apart = len(reaches) > 1 and (len(modes) > 1 or self._rounds_each_pass(reaches, dtype))
-        return [self._along(reach) for reach in reaches] if apart else [self]
-
-    def _rounds_each_pass(self, reaches: Sequence[_Reach], dtype: DType) -> bool:
-        """Whether its order shows: in truncated integers, or in weights that cancel."""
         cancels = any(weight < 0 for reach in reaches for weight in reach.weights)
-        return self.is_linear and (cancels or not is_float(dtype))
+        rounds = self.is_linear and (cancels or not is_float(dtype))
+        apart = len(reaches) > 1 and (len(modes) > 1 or rounds)
+        return [self._along(reach) for reach in reaches] if apart else [self]
 
     def holds_border(self, rank: int, dtype: DType) -> bool:
         """Whether cells of this dtype can stand for `cval`, where that is read."""
@@ -345,7 +343,7 @@ class _Weighing(Filter):
             windows,
             dtype,
             weights,
-            in_order=self._rounds_each_pass(reaches, dtype),
+            in_order=len(axes) == 1,
         )
 
 

@@ -46,7 +46,7 @@ class Mapping(NamedTuple):
     targets: tuple[GlobalArray, ...]
     lanes: int = 1
     pieces: int = 1
-    heft: int = 1
+    merge_cost: int = 1
     """How many times the registers and code of a plain float32 sum each cell takes."""
 
     @property
@@ -70,7 +70,7 @@ class Mapping(NamedTuple):
     @property
     def turns_in_flight(self) -> int:
         """How many turns are written out together, so that their loads overlap."""
-        room = max(_MOST_CELLS // (self.heft * max(self.cells, 1)), 1)
+        room = max(_MOST_CELLS // (self.merge_cost * max(self.cells, 1)), 1)
         return self.thread_turns if self.thread_turns <= min(room, UNROLLED_TURNS) else min(room, 4)
 
     @property
@@ -117,7 +117,7 @@ def choose(plain: Mapping, pairwise: bool) -> Mapping:
     if pairwise:
         found = (m for m in found if m.cells <= _MOST_PAIRED_CELLS and _pairs(m) <= _MOST_PAIRS)
     best = min(found, key=lambda mapping: _cost(mapping, pairwise))
-    return best._replace(heft=best.heft * _PAIR_COST) if pairwise else best
+    return best._replace(merge_cost=best.merge_cost * _PAIR_COST) if pairwise else best
 
 
 def _pairs(mapping: Mapping) -> int:
@@ -133,9 +133,9 @@ def candidates(plain: Mapping) -> Iterator[Mapping]:
     if outer and not outer[0].pooled and any(d.period[0] > 4 for d in plain.dimensions):
         # Irregular windows are costly to find, and are the same in every plane.
         tilings[0].append(replace(outer[0], tile=min(outer[0].windows.count, 8)))
-    most_cells = _MOST_CELLS // plain.heft
+    most_cells = _MOST_CELLS // plain.merge_cost
     for dimensions in itertools.product(*tilings):
-        if math.prod(d.tile for d in dimensions) <= max(_MOST_TARGETS // plain.heft, 1):
+        if math.prod(d.tile for d in dimensions) <= max(_MOST_TARGETS // plain.merge_cost, 1):
             tiled = plain._replace(dimensions=dimensions)
             if tiled.cells <= most_cells:
                 yield tiled
@@ -168,14 +168,18 @@ def _cost(mapping: Mapping, pairwise: bool) -> float:
     dimensions = mapping.dimensions
     targets, cells = math.prod(d.tile for d in dimensions), mapping.cells
     merges = _PAIR_COST * _pairs(mapping) if pairwise else _merges(dimensions)
-    turn = (cells + merges) * mapping.heft + _load_cost(mapping) + _TURN_COST * (mapping.turns > 1)
+    turn = (
+        (cells + merges) * mapping.merge_cost
+        + _load_cost(mapping)
+        + _TURN_COST * (mapping.turns > 1)
+    )
     pieces = pieces_for(mapping)
     shuffles = 2 * targets * (mapping.lanes.bit_length() - 1)
     thread = ceil_div(mapping.thread_turns, pieces) * turn
     irregular = sum(not d.periodic and d.period[0] > 1 for d in dimensions)
     thread += _THREAD_COST * (1 + irregular) + shuffles + _store_cost(mapping)
     # Registers that a thread holds leave room for fewer threads.
-    crowding = 1 + (targets + cells / 4) * min(mapping.heft, 3) / 128
+    crowding = 1 + (targets + cells / 4) * min(mapping.merge_cost, 3) / 128
     cost = thread * crowding * max(mapping.threads * pieces, BUSY_THREADS)
     if pieces > 1:  # another kernel merges them, at best with a warp for each target
         warps = max(mapping.threads // mapping.lanes * targets, BUSY_THREADS // WARP_THREADS)

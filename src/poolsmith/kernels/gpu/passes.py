@@ -20,7 +20,7 @@ _MOST_READS_OF_A_CELL = 16
 
 def add_gather(draft: Draft, gather: Gather, pairwise: bool = False) -> None:
     """Choose the threads of a gather whose mapping is still plain, and add its kernels."""
-    plain = gather.mapping._replace(heft=gather.algebra.heft)
+    plain = gather.mapping._replace(merge_cost=gather.algebra.merge_cost)
     if not plain.threads:
         return
     chosen = mappings.choose(plain, pairwise)
@@ -39,7 +39,9 @@ def add_gather(draft: Draft, gather: Gather, pairwise: bool = False) -> None:
     rest = [GridAxis(whole(pieces), *unmoved)]
     rest += [_left_alone(d, d.windows.count) for d in plain.dimensions]
     dealt, merged = _through_scratch(draft, gather, first, rest)
-    dealing = dealt.mapping._replace(lanes=chosen.lanes, pieces=pieces, heft=chosen.heft)
+    dealing = dealt.mapping._replace(
+        lanes=chosen.lanes, pieces=pieces, merge_cost=chosen.merge_cost
+    )
     draft.add(dealt._replace(mapping=dealing))
     add_gather(draft, merged)
 
@@ -49,7 +51,7 @@ def _is_worth_separating(chosen: Mapping) -> bool:
     windowed = [d for d in chosen.dimensions if d.windows.longest > 1]
     reads = math.prod(d.tiles * d.turns * len(d.offsets) for d in windowed)
     cells = math.prod(max(d.windows.size, d.windows.count) for d in windowed)
-    return len(windowed) > 1 and reads * min(chosen.heft, 4) > _MOST_READS_OF_A_CELL * cells
+    return len(windowed) > 1 and reads * min(chosen.merge_cost, 4) > _MOST_READS_OF_A_CELL * cells
 
 
 def _left_alone(dimension: GridAxis, length: int) -> GridAxis:

@@ -18,7 +18,7 @@ READER = "the GPU kernels"
 
 EXTREMES: dict[np.ufunc, str] = {np.maximum: "maximum", np.minimum: "minimum"}
 """LLVM's names for the merges that select between two floats, and keep a NaN."""
-_POWER_HEFT = 16
+_POWER_COST = 16
 _ROUGH_RECIPROCALS = {NVIDIA: "llvm.nvvm.rcp.approx.ftz.f", AMD: "llvm.amdgcn.rcp.f32"}
 
 
@@ -35,10 +35,10 @@ class Algebra:
         return self.arithmetic.kinds
 
     @property
-    def heft(self) -> int:
+    def merge_cost(self) -> int:
         """As `Mapping` has it."""
         words = sum(max(kind.bits // 32, 1) for kind in self.kinds) + bool(self.arithmetic.key)
-        return words * (_POWER_HEFT if self.arithmetic.costly_lift else 1)
+        return words * (_POWER_COST if self.arithmetic.costly_lift else 1)
 
     def reducer(self, code: Code) -> Reducer:
         ratio_bits = int(np.float64(self.rounding.ratio).view(np.int64))

@@ -7,7 +7,7 @@ from llvmlite import binding, ir
 
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.finish import blanks
-from poolsmith.core.operations import Operation
+from poolsmith.core.operations import Operation, require_plain_windows
 from poolsmith.core.pool import Pool
 from poolsmith.kernels.c_names import c_type, require_identifier
 from poolsmith.kernels.codegen.code import Code
@@ -55,6 +55,7 @@ class CFunction:
 
     def __init__(self, operation: Operation, machine: Machine, name: str) -> None:
         require_identifier(name)
+        require_plain_windows(operation, "C functions")
         if not isinstance(operation, Pool) or operation.numbering is not None:
             raise PoolingError(
                 "only a pool with one input and one output fits the C signature: "

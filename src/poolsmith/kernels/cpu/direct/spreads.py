@@ -106,7 +106,7 @@ class _Column:
         self._varying = (0, 1, 2, 3) if spreads.careful else (2, 3)
         by_rows = not (spreads.careful or spreads.is_one_patch(tile.staging))
         self._centres = by_rows and 1 < len(self._patch) <= _MOST_NARROW
-        narrow = self._centres and self._form.kernel <= _MOST_NARROW
+        narrow = self._centres and self._form.kernel <= _MOST_NARROW // 2  # in one chain
         self._kind = spreads.kind if narrow else F64
 
     def emit_patch(self, row: Int) -> None:

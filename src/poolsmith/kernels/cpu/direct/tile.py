@@ -172,7 +172,7 @@ class Tile:
     def _halves(self) -> list[list[int]]:
         """The even pixels of two vectors, and the odd ones, each within its block of lanes."""
         block, pixel = block_cells(self.kinds[0], self.lanes), self.staging.pixel
-        if self.spacing not in (2, 4) or block % (2 * pixel):
+        if self.spacing not in (2, 4) or block % (self.spacing * pixel):
             return []
         lanes = [
             n + v + k
