@@ -2,13 +2,21 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo quick test lint lowest platforms bench vendors
+.PHONY: demo quick test lint lowest platforms compare-code bench vendors
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
 test: $(VENV)/.dev
 	$(BIN)/pytest -q -n 2 --ignore-glob="tests/vendors/test_cv18xx_*"
+
+# Seeded tests keep to their first few seeds, and whatever imports a large framework is skipped.
+quick: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 --quick tests/api tests/core tests/kernels/cpu tests/dialects/test_text.py
+
+BASE ?= HEAD
+compare-code: $(VENV)/.dev
+	$(BIN)/python tests/kernels/compare_code.py $(BASE)
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check

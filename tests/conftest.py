@@ -10,6 +10,7 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino.tools.ovc"] = None
 
+QUICK_SEEDS = 12
 FRAMEWORKS = {
     *("torch", "jax", "tensorflow", "onnx", "onnx_ir", "onnxruntime", "openvino", "ai_edge_litert"),
     *("dask", "distributed", "xarray", "zarr", "ngff_zarr", "rasterio", "pandas", "astropy"),
@@ -40,3 +41,13 @@ def pytest_configure(config):
     elif "PYTEST_XDIST_WORKER" not in os.environ:
         os.environ["POOLSMITH_CACHE_DIR"] = empty = tempfile.mkdtemp(prefix="poolsmith-tests-")
         config.add_cleanup(partial(shutil.rmtree, empty, ignore_errors=True))
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--quick"):
+        seeds = [
+            getattr(item, "callspec", None) and item.callspec.params.get("seed") for item in items
+        ]
+        items[:] = [
+            item for item, seed in zip(items, seeds, strict=True) if (seed or 0) < QUICK_SEEDS
+        ]

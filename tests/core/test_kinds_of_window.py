@@ -1,6 +1,8 @@
 """Every reader computes each kind of window rightly, or refuses it by name."""
 
+import re
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -98,7 +100,7 @@ READERS = {
     "reference": lambda operation: reference.run(operation, X)[0],
     "kernels": lambda operation: kernels.run(operation, X)[0],
     "dask": lambda operation: np.asarray(on_dask(operation, X, 6)),
-    "gpu": lambda operation: interpret(operation, [X])[0],
+    "gpu": lambda operation: interpret(operation, [X])[0][0],
     "gradient": gradient,
     "translation": lambda operation: translated("onnx")(operation, X),
     "rules": lambda operation: lowered(operation, "portable")(X),
@@ -131,3 +133,29 @@ def test_a_reader_is_right_or_refuses_by_name(reader, name):
 def test_a_plot_shows_no_border_as_padding(tmp_path):
     with pytest.raises(ps.PoolingError, match="pad_mode='wrap' is not offered by --plot"):
         plotted(described("pad_mode='wrap'"), tmp_path / "windows.png")
+
+
+PAGE = (Path(__file__).parents[2] / "docs" / "arrays.md").read_text()
+
+
+@pytest.mark.parametrize(
+    ("text", "stated"), re.findall(r"^\| `(.*)` \| ((?:yes|no) .*) \|$", PAGE, re.M)
+)
+def test_the_manuals_table(text, stated):
+    op, found = ps.parse(text), []
+    x = (X * 9).astype("int8" if "mode_pool" in text else "float32")
+    for use in (
+        lambda: op.backward(op(x), x),
+        lambda: np.testing.assert_allclose(
+            interpret(describe(op, SHAPE, x.dtype), [x])[0][0], op(x), 1e-4, 1e-4
+        ),
+        lambda: on_dask(describe(op, SHAPE, x.dtype), x, 6),
+        lambda: READERS["c"](describe(op, SHAPE, x.dtype)),
+        lambda: ps.npu.compile(op, SHAPE, dtype="int8"),
+    ):
+        try:
+            use()
+            found.append("yes")
+        except ps.PoolingError:
+            found.append("no")
+    assert " | ".join(found) == stated

@@ -73,14 +73,14 @@ def arrays(dialect):
     return {"N...C" if op.channels_last else "NC..." for op in operators(dialect).values()}
 
 
-@pytest.mark.parametrize("dialect", [name for name in FRAMEWORKS if name != "torchvision"])
+@pytest.mark.parametrize("dialect", FRAMEWORKS)
 def test_the_comparison(dialect):
     stated = [set(cell.split(", ")) for cell in table("Comparison")[dialect]]
     probes = (arrays, rounding_up, divisors, nan_in_max, ties)
     assert stated == [probe(dialect) for probe in probes]
 
 
-@pytest.mark.parametrize("dialect", FRAMEWORKS)
+@pytest.mark.parametrize("dialect", [*FRAMEWORKS, "torchvision"])
 def test_the_operators(dialect):
     stated = set(re.findall(r"\w+", table("Operators")[dialect][0]))
     names = set(operators(dialect))

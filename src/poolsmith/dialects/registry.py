@@ -28,7 +28,7 @@ DIALECTS = (
     "torchvision",
     "ndimage",
 )
-TRANSLATED = tuple(name for name in DIALECTS if name != "ndimage")
+TRANSLATED = tuple(name for name in DIALECTS if name not in ("torchvision", "ndimage"))
 """Those in which a network's pool can be said."""
 _DEEPEST = 8
 _MOST_BITS = 1024  # a float's range; Python refuses to print much longer numbers
