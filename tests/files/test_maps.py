@@ -385,3 +385,20 @@ def test_no_weighted_result_reads_as_missing(run):
         run(f"weighted_pool([[1], {weights}], 2)", "x.tif -o y.tif")
         with rasterio.open("y.tif") as y:
             assert y.read(1, masked=True).tolist() == [wanted]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_stretched_means_are_exact_across_blocks(run, monkeypatch, masked):
+    monkeypatch.setitem(grid.CHUNK_SIDES, 2, 2)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 50)
+    x = noise((2, 49, 37), "uint16") % 5
+    with raster(x, "é&x.tif", nodata=None if masked else 0, **TILES) as file:
+        if masked:
+            x[1] = x[0]
+            file.write(x)
+            file.write_mask(x[0] > 0)
+    run(None, "é&x.tif -o y.tif --levels 7")
+    for level in range(-1, 6):
+        with rasterio.open("y.tif", **({"overview_level": level} if level >= 0 else {})) as y:
+            wanted = ps.area_pool(np.ma.masked_equal(x, 0) * 1.0, y.shape, axis=(1, 2))
+            assert_near(y.read(masked=True), wanted)

@@ -70,12 +70,15 @@ def centres(labels: Array, windows: Windows, circular: bool = False) -> Array:
         return np.where(
             (turned < west) | (turned > west + 360), (turned - west) % 360 + west, turned
         )
-    means = averaged(labels, {0: windows})
     if (step := step_of(labels)) is None:
-        return np.asarray(means)
+        return np.asarray(averaged(labels, {0: windows}))
     factor, shift = Sampling.of(windows)
-    found = averaged(np.arange(float(windows.size)), {0: windows})
-    moves = (shift + factor * np.arange(windows.count) - found).round(9) * step
+    if isinstance(windows, Covering):  # its means are not exact, so go by each first cell
+        found = ends(windows)[0]
+        means = labels[found] * 1.0 if labels.dtype.kind in "iu" else labels[found]
+    else:
+        means, found = (averaged(a, {0: windows}) for a in (labels, np.arange(len(labels))))
+    moves = (shift + factor * np.arange(windows.count) - found).round(12) * step
     if labels.dtype.kind in "mM":
         return np.asarray(means + moves.round().astype(np.int64).view((means - means).dtype))
     return np.asarray((means + moves).astype(means.dtype))

@@ -51,6 +51,8 @@ class Stored:
     zarr: ZarrStyle | None = None
     shown: "Stored | None" = None
     """The picture that it stands for, if its numbers are not brightness at their type's range."""
+    address: str | None = None
+    """GDAL's name for a raster that has just these cells."""
     notes: tuple[str, ...] = ()
     """What its user should be told."""
 

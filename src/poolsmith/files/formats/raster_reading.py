@@ -130,8 +130,9 @@ def open_raster(path: Path, page: int = 0, bands_last: bool = True) -> Stored:
         )
         chunk = (*file.block_shapes[0], *bands)
         stored = Stored((*file.shape, *bands), dtype, reader, meaning, chunk, picture=True)
-    if bands:
-        stored = replace(stored, fastest_first=(1, 0, 2))
+    stored = replace(
+        stored, fastest_first=(1, 0, 2) if bands else (), address=None if masked else address
+    )
     if masked and nodata is None and not all("per_dataset" in band for band in flags):
         # Each band has gaps of its own, which a GeoTIFF's one mask cannot say.
         stored = declared.mask_as_missing(stored, wider(dtype))

@@ -51,9 +51,16 @@ def writing(path: Path, spec: Spec, meaning: Meaning) -> Iterator[BoxWriter]:
 
 @contextmanager
 def writing_levels(
-    path: Path, specs: Sequence[Spec], meaning: Meaning, optimised: bool = True
+    path: Path,
+    specs: Sequence[Spec],
+    meaning: Meaning,
+    optimised: bool = True,
+    address: str | None = None,
 ) -> Iterator[list[Scratch]]:
-    """For each level, where to put its blocks. Only a cloud-optimised file has several."""
+    """For each level, where to put its blocks. Only a cloud-optimised file has several.
+
+    Given an `address`, level 0 is copied from that raster, and needs no blocks.
+    """
     if not holds(specs[0], meaning):
         what = f"{specs[0].dtype} of shape {specs[0].shape} ({meaning.codes})"
         raise cannot("write", path, f"a GeoTIFF cannot hold {what}; use .zarr")
@@ -66,7 +73,9 @@ def writing_levels(
         ]
         yield levels
         with gdal("write", path) as rasterio:
-            top, *_ = [_virtual(levels[n:], meaning) for n in range(len(levels))]
+            top, *_ = [
+                _virtual(levels[n:], meaning, None if n else address) for n in range(len(levels))
+            ]
             with rasterio.open(top, "r+") as file:
                 _describe(rasterio, file, meaning, specs[0].dtype)
             options = _options(meaning.tiff or TiffStyle(compression=""), specs[0].dtype, optimised)
@@ -75,23 +84,27 @@ def writing_levels(
             rasterio.shutil.copy(top, partial, **options)
 
 
-def _virtual(levels: Sequence[Scratch], meaning: Meaning) -> Path:
+def _virtual(levels: Sequence[Scratch], meaning: Meaning, address: str | None) -> Path:
     """A VRT of the first level, with those of the others as its overviews."""
     cells, valid = levels[0].cells, levels[0].valid
     lengths = dict(zip(meaning.codes, cells.shape, strict=True))
     root = Element("VRTDataset", rasterXSize=str(lengths["X"]), rasterYSize=str(lengths["Y"]))
     for number in range(int(np.prod(cells.shape)) // (lengths["Y"] * lengths["X"])):
-        band = _band(root, cells, meaning.codes, number)
+        if address:
+            band = SubElement(root, "VRTRasterBand", dataType=_TYPES[cells.dtype.name])
+            _source(band, "SimpleSource", address, str(number + 1))
+        else:
+            band = _band(root, cells, meaning.codes, number)
         if meaning.missing:  # as text, which keeps every digit of a 64-bit integer
             SubElement(band, "NoDataValue").text = repr(meaning.missing[0])
         for level in levels[1:]:
-            _overview(band, level, str(number + 1))
+            _source(band, "Overview", f"{level.cells.path.name}.vrt", str(number + 1))
     if valid:
         mask = _band(SubElement(root, "MaskBand"), valid, meaning.codes, 0)
         for level in levels[1:]:
-            _overview(mask, level, "mask,1")
+            _source(mask, "Overview", f"{level.cells.path.name}.vrt", "mask,1")
     path = cells.path.with_suffix(".vrt")
-    ElementTree(root).write(path)
+    ElementTree(root).write(path, "utf-8")
     return path
 
 
@@ -108,10 +121,10 @@ def _band(parent: Element, cells: RawCells, codes: str, number: int) -> Element:
     return band
 
 
-def _overview(band: Element, level: Scratch, source: str) -> None:
-    overview = SubElement(band, "Overview")
-    SubElement(overview, "SourceFilename", relativeToVRT="1").text = f"{level.cells.path.name}.vrt"
-    SubElement(overview, "SourceBand").text = source
+def _source(band: Element, kind: str, name: str, number: str) -> None:
+    source = SubElement(band, kind)
+    SubElement(source, "SourceFilename", relativeToVRT=str(int(kind == "Overview"))).text = name
+    SubElement(source, "SourceBand").text = number
 
 
 def _describe(rasterio: Any, file: Any, meaning: Meaning, dtype: DType) -> None:

@@ -75,6 +75,7 @@ def _as(stored: Stored, read: BoxReader, dtype: Any, samples: int) -> Stored:
         ),
         chunks=stored.chunks and stored.chunks[:rank] + lengths,
         fastest_first=(),
+        address=None,
     )
 
 

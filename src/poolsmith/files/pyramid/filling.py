@@ -7,6 +7,7 @@ other level is made from the one above it.
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -14,9 +15,8 @@ import numpy as np
 
 from poolsmith import kernels
 from poolsmith.api import effects
-from poolsmith.core.boxes import Box
+from poolsmith.core.boxes import Box, subscript
 from poolsmith.core.dtypes import Array, Shape, element_type
-from poolsmith.core.windows import ceil_div
 from poolsmith.dialects.definition import Call
 from poolsmith.dialects.registry import define
 from poolsmith.files import blocks, streaming
@@ -33,7 +33,8 @@ class Target(NamedTuple):
     """Where a level goes."""
 
     read: BoxReader
-    write: BoxWriter
+    write: BoxWriter | None
+    """None for a level 0 that its format copies for itself."""
     chunks: Shape | None = None
 
 
@@ -57,34 +58,42 @@ class Recipe:
 
 class _Step(NamedTuple):
     pool: Any
-    factors: Shape
+    factors: Sequence[Fraction]
     """From level 0."""
-    write: BoxWriter
+    write: Any
 
 
 @dataclass(frozen=True)
 class _Task:
     read: BoxReader
-    write_copy: BoxWriter
+    write_copy: BoxWriter | None
     coding: Coding
     steps: Sequence[_Step]
     cascades: bool
 
     def __call__(self, box: Box) -> None:
-        cells = self.read(box)
-        self.write_copy(box, cells)
-        coded = None
-        for pool, factors, write in self.steps:
+        """Makes the outputs whose windows start in the box. An exact area's may end beyond it."""
+        parts = [(step, _starting_in(box, step.factors)) for step in self.steps]
+        made = [(step, part, step.pool.halo(part)) for step, part in parts if all(part)]
+        runs = zip(box, *(halo for *_, halo in made if not self.cascades), strict=True)
+        reach = tuple(range(run.start, max(r.stop for r in (run, *more))) for run, *more in runs)
+        cells, coded = self.read(reach), None
+        if self.write_copy:
+            self.write_copy(box, cells[subscript(box, reach)])
+        for (pool, _, write), outputs, halo in made:
             if coded is None or self.cascades:
                 coded = np.asarray(self.coding.encoded(cells), pool.dtype)
-            pairs = zip(box, factors, strict=True)
-            outputs = tuple(range(run.start // n, ceil_div(run.stop, n)) for run, n in pairs)
-            tile = pool.tile(outputs)
+            tile, held = pool.tile(outputs), subscript(halo, halo if self.cascades else reach)
             # Without its place in the array, a block shares its kernel with those like it.
             tile = replace(tile, windows=tuple(windows.placeless() for windows in tile.windows))
             with kernels.threading_as(1):
-                cells = self.coding.decoded(*kernels.run(tile, coded))
+                cells = self.coding.decoded(*kernels.run(tile, coded[held]))
             write(outputs, cells)
+
+
+def _starting_in(box: Box, factors: Sequence[Fraction]) -> Box:
+    pairs = zip(box, factors, strict=True)
+    return tuple(range(math.ceil(run.start / n), math.ceil(run.stop / n)) for run, n in pairs)
 
 
 def fill(
@@ -99,11 +108,16 @@ def fill(
     steps = []
     for number, level in list(enumerate(levels))[1:]:
         axes = list(zip(source.shape, block, level.factors, strict=True))
-        if any((b < n and b % f) or (stretches and n > f and n % f) for n, b, f in axes):
+        above, scales = levels[origin(number)], list(map(Fraction, level.factors))
+        is_uneven = stretches and any(n > f and n % f for n, _, f in axes)
+        if any(b < n and b % f for n, b, f in axes) or (is_uneven and cascades):
             break
-        above = levels[origin(number)]
-        pool = recipe.pool(above.shape, step_between(above, level))
-        steps.append(_Step(pool, level.factors, targets[number].write))
+        if is_uneven:
+            scales = list(map(Fraction, source.shape, level.shape))
+            pool = recipe.described(_by_area(recipe.template, level.shape), source.shape)
+        else:
+            pool = recipe.pool(above.shape, step_between(above, level))
+        steps.append(_Step(pool, scales, targets[number].write))
     task = _Task(source.read, targets[0].write, recipe.coding, steps, cascades)
     threads = _WORKING_BYTES // (math.prod(block) * recipe.coding.working.itemsize)
     team.each(task, blocks.boxes(source.shape, block), max(threads, 1))
@@ -121,7 +135,8 @@ def fill(
             pool = recipe.described(_by_area(recipe.template, levels[number].shape), above.shape)
         (values,) = streaming.pooled(pool, recipe.coding.view(stored))
         values = streaming.decoded(values, recipe.coding)
-        team.compute(streaming.stored_in([values], [targets[number].write]))
+        write: Any = targets[number].write
+        team.compute(streaming.stored_in([values], [write]))
 
 
 def copy(team: Workers, stored: Stored, write: BoxWriter, unit: Shape) -> None:

@@ -46,10 +46,14 @@ def _optimised_geotiff(job: PyramidJob, console: Console) -> list[str]:
     source, levels, dtype = recipe.source, recipe.levels, element_type(recipe.source.dtype)
     specs = [Spec(level.shape, dtype) for level in levels]
     with (
-        raster_writing.writing_levels(job.output, specs, levels[0].meaning) as scratches,
+        raster_writing.writing_levels(
+            job.output, specs, levels[0].meaning, address=source.address
+        ) as scratches,
         workers.started(job.scheduler, console) as team,
     ):
         targets = [filling.Target(scratch.read, scratch.write) for scratch in scratches]
+        if source.address:
+            targets[0] = filling.Target(source.read, None, source.chunks)
         filling.fill(team, recipe, images.grid_of(recipe).block, targets, stretches=True)
     lost = {"channel names", "white as zero", *(() if source.meaning.place else ["cell sizes"])}
     tell(console, source, job.output, set(levels[0].meaning.facts()) & set(FACTS) - lost)
