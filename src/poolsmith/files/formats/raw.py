@@ -5,7 +5,8 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import product
 from pathlib import Path
 from typing import Literal
 
@@ -14,6 +15,7 @@ import numpy as np
 from poolsmith.core.boxes import Box, subscript
 from poolsmith.core.dtypes import Array, DType, Shape
 from poolsmith.core.pool import Spec
+from poolsmith.core.windows import ceil_div
 from poolsmith.files.arrays import cannot, require_in_sight
 
 
@@ -90,6 +92,47 @@ class Scratch:
         self.cells.write(box, block.astype(self.cells.dtype, copy=False))
         if self.valid:
             self.valid.write(box, ~np.ma.getmaskarray(block) * np.uint8(255))
+
+
+@dataclass(frozen=True)
+class TiledScratch:
+    """Each tile lies in one piece, so a block that is a tile takes one write and not one a row."""
+
+    tiles: RawCells
+    """A row for each tile. One at a far edge is smaller, and leaves the rest of its row unused."""
+    shape: Shape
+    tile: Shape
+
+    @classmethod
+    def create(cls, name: Path, path: Path, spec: Spec, tile: Shape) -> "TiledScratch":
+        rows = math.prod(map(ceil_div, spec.shape, tile)), math.prod(tile)
+        return cls(Scratch.create(name, path, Spec(rows, spec.dtype)).cells, spec.shape, tile)
+
+    def read(self, box: Box) -> Array:
+        block = np.empty([len(run) for run in box], self.tiles.dtype)
+        for cells, within, part in self._under(box):
+            block[part] = cells.read(within)
+        return block
+
+    def write(self, box: Box, block: Array) -> None:
+        for cells, within, part in self._under(box):
+            cells.write(within, block[part].astype(cells.dtype, copy=False))
+
+    def _under(self, box: Box) -> Iterator[tuple[RawCells, Box, tuple[slice, ...]]]:
+        """Each tile that the box meets, and their common cells: within it, and within the box."""
+        counts = tuple(map(ceil_div, self.shape, self.tile))
+        spans = [
+            range(r.start // n, ceil_div(r.stop, n)) for r, n in zip(box, self.tile, strict=True)
+        ]
+        for index in product(*spans):
+            axes = zip(index, self.tile, self.shape, strict=True)
+            held = tuple(range(length)[i * n :][:n] for i, n, length in axes)
+            pairs = list(zip(box, held, strict=True))
+            both = tuple(range(max(r.start, h.start), min(r.stop, h.stop)) for r, h in pairs)
+            within = tuple(range(s.start, s.stop) for s in subscript(both, held))
+            offset = int(np.ravel_multi_index(index, counts)) * self.tiles.steps[0]
+            cells = replace(self.tiles, shape=tuple(map(len, held)), offset=offset)
+            yield cells, within, subscript(both, box)
 
 
 @contextmanager

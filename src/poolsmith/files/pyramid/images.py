@@ -12,7 +12,7 @@ from poolsmith.core.windows import ceil_div
 from poolsmith.files import blocks
 from poolsmith.files.arrays import BoxReader, Stored, ZarrStyle
 from poolsmith.files.formats import ome_zarr, stores
-from poolsmith.files.formats.raw import Scratch, scratch_folder
+from poolsmith.files.formats.raw import TiledScratch, scratch_folder
 from poolsmith.files.pyramid import chunks, filling, levels
 from poolsmith.files.pyramid.filling import Recipe, Target
 from poolsmith.files.pyramid.grid import CHUNK_SIDES, Grid
@@ -70,7 +70,8 @@ def write(
             if number < 2:
                 targets.append(Target(store.read, write, sides))
             else:  # a block's part of it is less than a chunk
-                scratch = Scratch.create(output, scratches / str(number), spec)
+                tile = tuple(map(ceil_div, block, factors))
+                scratch = TiledScratch.create(output, scratches / str(number), spec, tile)
                 targets.append(Target(scratch.read, scratch.write))
                 later.append((Stored(*spec, scratch.read, about), write, shard or sides))
         filling.fill(team, recipe, block, targets)
