@@ -45,9 +45,9 @@ def contest(layer: Layer, rivals: Mapping[str, Forms] | None, settings: Settings
     work = Workload(layer)
     ours = layer.ordinary_call(*work.our_inputs())
     check_ours(work, ours)
-    runners, left_out = _admit(work, rivals or {}, settings.threads)
+    runners, left_out = admitted(work, rivals or {}, settings.threads)
     if rivals is not None and not runners:
-        runners, _ = _admit(work, {baseline.NAME: baseline.forms}, settings.threads)
+        runners, _ = admitted(work, {baseline.NAME: baseline.forms}, settings.threads)
     floor = Floor(*work.traffic, settings.threads)
     calls = {OURS: ours, _FLOOR: floor.fastest(), **{str(e): r.call for e, r in runners.items()}}
 
@@ -83,13 +83,15 @@ def check_ours(work: Workload, call: Timed) -> None:
         raise WrongValuesError(f"{work.layer}: poolsmith {fault}, against its reference")
 
 
-def _admit(
-    work: Workload, rivals: Mapping[str, Forms], threads: int
+def admitted(
+    work: Workload, rivals: Mapping[str, Forms], threads: int, layout: Handed | None = None
 ) -> tuple[dict[Entry, PeerCall], dict[Entry, str]]:
     """The forms that reproduce the reference, and why each of the others does not."""
     runners, left_out = {}, {}
     for peer, forms in rivals.items():
         for form in forms(work, threads):
+            if layout not in (None, form.layout):
+                continue
             entry = Entry(peer, form.name, form.layout)
             try:
                 runner = form.build()

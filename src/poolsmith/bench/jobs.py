@@ -3,7 +3,7 @@
 import math
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -49,7 +49,8 @@ class Job(NamedTuple):
     """The bytes that must be read, and written."""
     is_right: Callable[[Array], bool] | None = None
     """Judges our result. Without it, every peer must agree with us."""
-    agree: Callable[[Array, Array], bool] = is_close
+    agree: Callable[[Array, Array], bool] | None = is_close
+    """None if both sides have been checked already."""
 
     @classmethod
     def of(
@@ -83,16 +84,28 @@ def _matches_reference(operation: Windowed, x: Array, result: Array) -> bool:
     return result.shape == operation.output_shape
 
 
-def measured(name: str, job: Job, settings: Settings) -> dict[str, Any]:
-    """A row for `COLUMNS`. A peer that gives other values is left out, and named."""
-    ours, first_times = _as_array(job.ours()).copy(), {}
+def checked_peers(name: str, job: Job) -> Iterator[str]:
+    """Those that give our result, once that is known to be right."""
+    if job.agree is None:
+        yield from job.peers
+        return
+    ours = _as_array(job.ours()).copy()
     if job.is_right and not job.is_right(ours):
         raise WrongValuesError(f"{name}: poolsmith's result differs from its reference")
     for peer, call in job.peers.items():
-        if job.agree(ours, _as_array(call())):
-            first_times[peer] = _seconds(call)
+        try:
+            theirs = _as_array(call())
+        except Exception:  # each peer refuses with types of its own
+            continue
+        if job.agree(ours, theirs):
+            yield peer
         elif not job.is_right:
             raise WrongValuesError(f"poolsmith's result differs from that of {peer} for {name}")
+
+
+def measured(name: str, job: Job, settings: Settings) -> dict[str, Any]:
+    """A row for `COLUMNS`. A peer that refuses, or gives other values, is left out, and named."""
+    first_times = {peer: _seconds(job.peers[peer]) for peer in checked_peers(name, job)}
     slow = min(_SLOW_SECONDS, _MOST_BEHIND * min(first_times.values(), default=0))
     raced = {peer: job.peers[peer] for peer, seconds in first_times.items() if seconds < slow}
     floor = Floor(*job.traffic, settings.threads)
@@ -115,9 +128,7 @@ def mean_of(rows: Sequence[Mapping[str, Any]], key: str) -> float | None:
 
 
 def _as_array(result: Any) -> Array:
-    if hasattr(result, "detach"):  # NumPy has none of PyTorch's bfloat16
-        result = result.detach().float() if result.itemsize == 2 else result.detach()
-    return np.asarray(result)
+    return np.asarray(result.detach() if hasattr(result, "detach") else result)
 
 
 def _seconds(call: Timed) -> float:

@@ -29,6 +29,8 @@ class Settings:
     effort: Effort = field(default_factory=Effort)
     progress: Progress | None = None
     """Never refreshed from a thread, which would compete with the contestants."""
+    seed: int = 0
+    """Of a suite that draws its jobs."""
 
     def __post_init__(self) -> None:
         cores = usable_cores()
@@ -37,6 +39,7 @@ class Settings:
                 f"threads={self.threads}: must be at most the {cores} usable cores, "
                 "or the contestants' threads would only be timed waiting for each other"
             )
+        checks.integer("seed", self.seed, 0)
         checks.integer("rounds", self.effort.rounds)
 
     def pick(self, names: Iterable[str]) -> list[str]:

@@ -19,6 +19,7 @@ from poolsmith.core.atomic import replacing
 SUITES = {
     "layers": "poolsmith.bench.standings:layers_suite",
     "extra": "poolsmith.bench.standings:extra_suite",
+    "wide": "poolsmith.bench.wide:run",
     "signals": "poolsmith.bench.signals:run",
     "arrays": "poolsmith.bench.downsampling:run",
     "regions": "poolsmith.bench.regions:run",

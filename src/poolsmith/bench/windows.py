@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 import poolsmith as ps
-from poolsmith.bench.jobs import COLUMNS, Job, measured
+from poolsmith.bench.jobs import COLUMNS, Job, is_close, measured
 from poolsmith.bench.settings import Settings
 from poolsmith.bench.tables import Table
 from poolsmith.bench.timing import Timed
@@ -75,7 +75,7 @@ def _moving(name: str, window: int, gaps: bool = False) -> Job:
     if name != "var":
         return job
     # numbagg has no ddof of 0. Scaling its result is not counted against it.
-    return job._replace(agree=lambda a, b: job.agree(a, b) or job.agree(a, b * scale))
+    return job._replace(agree=lambda a, b: is_close(a, b) or is_close(a, b * scale))
 
 
 def _blocks(name: str, side: int) -> Job:

@@ -25,6 +25,7 @@ def command(
     device: Annotated[str, typer.Option(help="cpu, or cuda for an NVIDIA GPU.")] = "cpu",
     threads: Annotated[int, typer.Option(help="Threads for every contestant.")] = 1,
     rounds: Annotated[int, typer.Option(help="Turns that each contestant gets.")] = Effort.rounds,
+    seed: Annotated[int, typer.Option(help="From which the wide suite draws its jobs.")] = 0,
     json: Annotated[Path | None, typer.Option(help="Save every figure to this file.")] = None,
     plot: Annotated[Path | None, typer.Option(help="Save a chart: .png, .svg or .pdf.")] = None,
 ) -> None:
@@ -38,7 +39,7 @@ def command(
     with Progress(
         console=errors, auto_refresh=False, transient=True, disable=not errors.is_terminal
     ) as progress:
-        settings = Settings(threads, only or (), Effort(rounds), progress)
+        settings = Settings(threads, only or (), Effort(rounds), progress, seed)
         outcome = suites.run(suite, settings, device)
     console, footer = Console(), (outcome.setting, outcome.software)
     for table in outcome.tables:
