@@ -13,6 +13,7 @@ import tifffile
 import xarray as xr
 import zarr
 
+import poolsmith as ps
 from poolsmith.core.boxes import subscript
 from poolsmith.core.pool import Spec
 from poolsmith.files import blocks
@@ -330,3 +331,17 @@ def test_bits_are_no_label_image_and_any_name_is_text(run):
     run(None, f"{name} -o p.zarr")
     assert opened().metadata.name == "caf\ufffd.npy"
     assert "image-label" not in zarr.open("p.zarr").attrs["ome"]
+
+
+@pytest.mark.parametrize("dtype", ["u1", "f4"])
+@pytest.mark.parametrize("shape", [(12, 44, 52), (13, 44, 54)])
+def test_deep_means_are_rounded_once_in_whole_and_ragged_blocks(run, monkeypatch, dtype, shape):
+    monkeypatch.setitem(grid.CHUNK_SIDES, 3, 8)
+    monkeypatch.setattr(blocks, "BLOCK_BYTES", 50)
+    x = (noise(shape) % 2).astype(dtype)  # so that there are many ties
+    np.save("x.npy", x)
+    run(None, "x.npy -o y.zarr --layout ZYX --levels 5")
+    for level in range(1, 5):
+        sides = [min(2**level, n) for n in shape]
+        wanted = ps.avg_pool(x, sides, ceil_mode=True, count_include_pad=False)
+        np.testing.assert_array_equal(zarr.open(f"y.zarr/{level}")[:], wanted)
