@@ -1,9 +1,21 @@
 import pytest
 
-from poolsmith.torch._ops import launch
+from poolsmith.torch._ops import launch, public, worth
 
 # Importing PyTorch's samples alone takes seconds, so `make torch-thorough` names this file.
 collect_ignore = ["test_opinfo.py"]
+
+
+@pytest.fixture(autouse=True)
+def small_calls_are_ours(request, monkeypatch):
+    """Tests use small tensors, which would be left to PyTorch. `usual_sizes` keeps that."""
+    public.decided.clear()
+    monkeypatch.setattr(worth, "LEAVES_CALLS", "usual_sizes" in request.fixturenames)
+
+
+@pytest.fixture
+def usual_sizes():
+    pass
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ class Unpool:
     def numbered_shape(self) -> Shape:
         """The shape whose places the indices name."""
         if self.numbering.scope == "window":
-            return resized(self.shape, self.axes, [windows.kernel for windows in self.windows])
+            return resized(self.shape, self.axes, [windows.longest for windows in self.windows])
         return resized(self.shape, self.axes, self.frame or self.size)
 
     def out_of_range(self, lowest: int, highest: int) -> PoolingError | None:

@@ -7,11 +7,18 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch.nn import Module
+from torch.overrides import TorchFunctionMode
 
-from poolsmith.torch import _gpu, functional, nn
-from poolsmith.torch._interception import Intercepting
+from poolsmith.torch import _composites, _gpu, functional, nn
+from poolsmith.torch._interception import EVERY_POOL
 from poolsmith.torch._ops import regions
-from poolsmith.torch._private import context_decorator, has_saved_tensor_hooks, script_as
+from poolsmith.torch._private import (
+    OPERATOR_TYPES,
+    context_decorator,
+    has_saved_tensor_hooks,
+    script_as,
+)
+from poolsmith.torch._transformers import hide_from_transformers
 
 _Model = TypeVar("_Model", bound=Module)
 _Function = TypeVar("_Function", bound=Callable[..., Any])
@@ -36,11 +43,16 @@ def accelerate(model: _Model, gpu: bool = False) -> _Model:
     return model
 
 
-class _Accelerating(Intercepting):
+class _Accelerating(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if not kwargs and (name := regions.torchvision_name(func)) and not _may_be_replayed():
-            return regions.in_place_of(name, *args)
-        return super().__torch_function__(func, types, args, kwargs)
+        keywords = kwargs or {}
+        if func in _OURS:
+            if not _may_be_replayed():
+                return _OURS[func](*args, **keywords)
+        elif isinstance(func, OPERATOR_TYPES) and not (keywords or _may_be_replayed()):
+            name = regions.torchvision_name(func)
+            return regions.in_place_of(name, *args) if name else func(*args)
+        return func(*args, **keywords)
 
     def __call__(self, function: _Function) -> _Function:
         return context_decorator(accelerated, function)  # type: ignore[no-any-return, no-untyped-call]
@@ -48,17 +60,32 @@ class _Accelerating(Intercepting):
 
 def accelerated() -> _Accelerating:
     """`with accelerated(): ...`, or `@accelerated()`: run this thread's pools on the kernels."""
-    return _Accelerating(_call_ours)
+    if not torch.compiler.is_compiling():
+        hide_from_transformers(_Accelerating)
+    return _Accelerating()
+
+
+def _spelt(name: str, implied: dict[str, bool], is_operator: bool) -> Callable[..., Any]:
+    function: Callable[..., Any] = getattr(functional, name)
+
+    def call(*args: Any, **keywords: Any) -> Any:
+        given = {"input" if key == "self" else key: value for key, value in keywords.items()}
+        return function(*args, **(given | implied))
+
+    return call if implied or is_operator else function
+
+
+_OURS: dict[Any, Callable[..., Any]] = {
+    **{f: _spelt(*named, isinstance(f, OPERATOR_TYPES)) for f, named in EVERY_POOL.items()},
+    **{f: functools.partial(_composites.mean_or, f) for f in (torch.mean, torch.Tensor.mean)},
+    torch.nn.functional.interpolate: _composites.interpolate,
+    torch.nn.functional.local_response_norm: _composites.local_response_norm,
+}
 
 
 def check_model(model: object) -> None:
     if not isinstance(model, Module):
         raise TypeError(f"model is a {type(model).__name__}: it must be a torch.nn.Module")
-
-
-def _call_ours(name: str, /, *args: Any, **keywords: Any) -> Any:
-    functions = torch.nn.functional if _may_be_replayed() else functional
-    return getattr(functions, name)(*args, **keywords)
 
 
 def _may_be_replayed() -> bool:
@@ -77,9 +104,8 @@ def _accelerated_class(kind: type[Module], gpu: bool) -> type[Module]:
             forward = _gpu.FORWARDS[ours] if gpu else ours.forward
             return base if base.forward is forward else _subclass(base, forward, gpu)  # type: ignore[arg-type]
     # A model that holds torchvision's modules has imported them.
-    for builtin, forward in (
-        _torchvision_forwards().items() if "torchvision.ops" in sys.modules else ()
-    ):
+    others = _torchvision_forwards() if "torchvision.ops" in sys.modules else {}
+    for builtin, forward in (_composites.FORWARDS | others).items():
         if issubclass(kind, builtin) and kind.forward is builtin.forward:
             return _subclass(kind, forward, gpu)  # type: ignore[arg-type]
     return kind

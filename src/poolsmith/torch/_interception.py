@@ -8,16 +8,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from poolsmith.torch import functional
-from poolsmith.torch._ops.arguments import GENERICS
+from poolsmith.torch._ops.arguments import FUNCTIONS
 
 _INDEXED = {"return_indices": True}
 
 
 def _spellings() -> Iterator[tuple[Callable[..., Any], tuple[str, dict[str, bool]]]]:
     """Each of PyTorch's functions, with its name in `functional` and the keywords it implies."""
-    for name in functional.__all__:
-        if name not in GENERICS:
-            continue
+    for name in filter(FUNCTIONS.__contains__, functional.__all__):
         yield getattr(torch.nn.functional, name), (name, {})
         if with_indices := getattr(torch.nn.functional, f"{name}_with_indices", None):
             yield with_indices, (name, _INDEXED)
@@ -27,7 +25,23 @@ def _spellings() -> Iterator[tuple[Callable[..., Any], tuple[str, dict[str, bool
     yield torch.adaptive_max_pool1d, ("adaptive_max_pool1d", _INDEXED)
 
 
+def _aten_spellings() -> Iterator[tuple[Any, tuple[str, dict[str, bool]]]]:
+    """The operators of an exported model whose arguments are those of a function."""
+    for rank in (1, 2, 3):
+        for family, suffix, implied in (
+            ("max_pool", "", {}),
+            ("max_pool", "_with_indices", {"return_indices": True}),
+            ("adaptive_max_pool", "", {"return_indices": True}),
+            ("avg_pool", "", {}),
+            ("adaptive_avg_pool", "", {}),
+        ):
+            packet = getattr(torch.ops.aten, f"{family}{rank}d{suffix}")
+            for spelling in (packet, packet.default):
+                yield spelling, (f"{family}{rank}d", implied)
+
+
 POOLS = dict(_spellings())
+EVERY_POOL = POOLS | dict(_aten_spellings())
 
 
 class Intercepting(TorchFunctionMode):

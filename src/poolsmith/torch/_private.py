@@ -27,6 +27,11 @@ EXAMPLE_KEY = "example_value"
 """Where a captured node's `meta` holds the example of its result."""
 
 below_autograd = torch._C._AutoDispatchBelowAutograd
+is_tracing, is_profiling = torch._C._is_tracing, torch._C._autograd._profiler_enabled
+is_autocasting = torch._C._is_any_autocast_enabled
+_dispatch_modes, _dispatch_keys = torch._C._len_torch_dispatch_stack, torch._C._dispatch_keys
+_has_function_mode = torch._C._is_torch_function_mode_enabled
+_has_transforms = torch._C._are_functorch_transforms_active
 
 
 def _plain_keys(device: str) -> int:
@@ -35,7 +40,8 @@ def _plain_keys(device: str) -> int:
     return functools.reduce(int.__or__, (key.raw_repr() for key in keys))
 
 
-_PLAIN_KEYS = _plain_keys("CPU") | _plain_keys("CUDA")
+_PLAIN_CPU_KEYS = _plain_keys("CPU")
+_PLAIN_KEYS = _PLAIN_CPU_KEYS | _plain_keys("CUDA")
 
 
 def _keys(tensors: Sequence[Tensor]) -> int:
@@ -57,6 +63,30 @@ def is_observed(tensors: Sequence[Tensor]) -> bool:
         or torch._C._is_torch_function_mode_enabled()
         or torch._C._autograd._profiler_enabled()
     )
+
+
+def is_watched(x: Tensor) -> bool:
+    """`is_observed` or `is_transforming`, in less time, for a caller that has ruled out tracing."""
+    return bool(
+        _dispatch_modes()
+        or _has_function_mode()
+        or _has_transforms()
+        or forward_ad._current_level >= 0
+        or _dispatch_keys(x).raw_repr() & ~_PLAIN_CPU_KEYS
+    )
+
+
+def bare_apply(function: Any) -> Callable[..., Any]:
+    """An autograd function's `apply`, less its care for `torch.func` transforms."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[no-any-return]
+
+
+def overrides_despite(kind: type, arguments: Any) -> bool:
+    """`has_torch_function`, as if the innermost function modes of this kind were not on."""
+    if isinstance(torch.overrides._get_current_function_mode(), kind):  # type: ignore[no-untyped-call]
+        with torch.overrides._pop_mode_temporarily():
+            return overrides_despite(kind, arguments)
+    return bool(torch.overrides.has_torch_function(arguments))
 
 
 def is_exporting() -> bool:

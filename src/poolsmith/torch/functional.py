@@ -6,7 +6,7 @@ torchvision's.
 """
 
 from poolsmith.torch._ops import arguments as _arguments
-from poolsmith.torch._ops.arguments import public as _public
+from poolsmith.torch._ops.public import public as _public
 from poolsmith.torch._ops.regions import roi_align, roi_pool
 
 __all__ = [

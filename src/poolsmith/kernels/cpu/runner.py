@@ -56,7 +56,9 @@ def prepare(
     bind = _BINDERS.get(type(operation), bind_forward)  # which refuses unknown windows by name
     step = bind(operation, [*sources, *targets]) if targets[0].nbytes else lambda *_: None
     if out:
-        return _into(None if fresh else operation, step, len(inputs))
+        into = _into(None if fresh else operation, step, len(inputs))
+        vars(into)["launch"] = step if fresh and isinstance(step, Launch) else None
+        return into
     new_outputs = _all_of(makers)
 
     def run(*arrays: Array) -> tuple[Array, ...]:
@@ -78,6 +80,11 @@ def shortcut_of(runner: Runner) -> Shortcut | None:
     A lone output comes back as it is, and not in a tuple.
     """
     return getattr(runner, "shortcut", None)
+
+
+def launch_of(runner: Runner) -> Launch | None:
+    """The one launch that is all of a call into fresh outputs. It takes addresses for arrays."""
+    return getattr(runner, "launch", None)
 
 
 def _all_of(makers: Sequence[Callable[..., Array]]) -> Callable[[Array], tuple[Array, ...]]:

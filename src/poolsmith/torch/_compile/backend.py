@@ -15,30 +15,12 @@ from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from poolsmith.torch import _interception, _private, functional
+from poolsmith.torch import _composites, _interception, _private, functional
 from poolsmith.torch._compile import captured
 from poolsmith.torch._compile.rules import RULES
 from poolsmith.torch._ops import regions
 
 _log = logging.getLogger("poolsmith.torch")
-
-
-def _aten_spellings() -> Iterator[tuple[Any, tuple[str, dict[str, bool]]]]:
-    """The operators of an exported model whose arguments are those of a function."""
-    for rank in (1, 2, 3):
-        for family, suffix, implied in (
-            ("max_pool", "", {}),
-            ("max_pool", "_with_indices", {"return_indices": True}),
-            ("adaptive_max_pool", "", {"return_indices": True}),
-            ("avg_pool", "", {}),
-            ("adaptive_avg_pool", "", {}),
-        ):
-            packet = getattr(torch.ops.aten, f"{family}{rank}d{suffix}")
-            for spelling in (packet, packet.default):
-                yield spelling, (f"{family}{rank}d", implied)
-
-
-_POOLS = _interception.POOLS | dict(_aten_spellings())
 
 
 def backend(
@@ -73,22 +55,23 @@ def _send_to_kernels(graph: Graph) -> Iterator[str]:
         if node.target is torch.nn.functional.interpolate:
             if "area" not in (node.kwargs.get("mode"), *node.args[3:4]):
                 continue
-            node.target = _interpolate
-        elif node.op == "call_function" and node.target in _POOLS:
-            name, implied = _POOLS[node.target]
+            node.target = _composites.interpolate
+        elif node.target is torch.nn.functional.local_response_norm:
+            node.target = _composites.local_response_norm
+            yield "a pool sent to poolsmith"
+            continue
+        elif node.target is torch.mean or (node.op, node.target) == ("call_method", "mean"):
+            if node.args and captured.is_plain(node.all_input_nodes[0]):
+                node.op, node.target = "call_function", _composites.mean
+            continue
+        elif node.op == "call_function" and node.target in _interception.EVERY_POOL:
+            name, implied = _interception.EVERY_POOL[node.target]
             given = {"input" if key == "self" else key: v for key, v in node.kwargs.items()}
             node.target, node.kwargs = getattr(functional, name), given | implied
         else:
             continue
         _keep_layout(node)
         yield "a pool sent to poolsmith"
-
-
-def _interpolate(*args: Any, **keywords: Any) -> Any:
-    def pool(name: str, *args: Any) -> Any:
-        return getattr(functional, name)(*args)
-
-    return _interception.interpolate(pool, *args, **keywords)
 
 
 def _keep_layout(pool: Node) -> None:

@@ -21,6 +21,7 @@ from poolsmith.torch._interception import each
 _SIZES = (int, float, torch.SymInt, torch.SymFloat, torch.SymBool)
 # An example may be a copy where the real call hands back its input.
 _MAY_RETURN_INPUT = re.compile(r".*dropout.*|contiguous|flatten|reshape.*|to")
+_READS_ONLY = re.compile(r"i?(add|sub|mul|(true)?div)|matmul|m(ax|in)imum|where|cat|.*_as")
 
 
 class PoolCall(NamedTuple):
@@ -131,8 +132,15 @@ def is_read_only_by(node: Node, reader: Node) -> bool:
 
 def may_change(node: Node, during: Sequence[Node] | None = None) -> bool:
     """Whether the node's memory may be written by these nodes; by default, ever again."""
-    users = {user for alias in _aliases(node) for user in alias.users}
-    return any(_may_write(u) for u in users if (u > node if during is None else u in during))
+    aliases = _aliases(node)
+    later = [other for other in node.graph.nodes if other > node] if during is None else during
+    # A function that is not PyTorch's own may hold the memory of an input under another name.
+    exposed = any(map(_comes_from_outside, aliases))
+    return any(
+        _may_write(other, aliases)
+        for other in later
+        if aliases.intersection(other.all_input_nodes) or (exposed and _is_foreign_call(other))
+    )
 
 
 def between(first: Node, last: Node) -> Iterator[Node]:
@@ -178,11 +186,20 @@ def _comes_from_outside(node: Node) -> bool:
     return not (operator_name(node) or ours)
 
 
-def _may_write(node: Node) -> bool:
+def _is_foreign_call(node: Node) -> bool:
+    return node.op.startswith("call") and _comes_from_outside(node)
+
+
+def _may_write(node: Node, aliases: set[Node]) -> bool:
     results = _private.tree_leaves(example(node))
     if all(isinstance(result, _SIZES) for result in results) and results:
         return False
-    return _comes_from_outside(node) or not _tensors(node) or is_in_place(node)
+    if _comes_from_outside(node) or not _tensors(node) or is_in_place(node):
+        return True
+    # Nothing declares that a norm updates its statistics, or an embedding its weights. So only the
+    # first argument is taken for a mere input.
+    others = _nodes_in((node.args[1:], {k: v for k, v in node.kwargs.items() if k != "input"}))
+    return bool(aliases.intersection(others)) and not _READS_ONLY.fullmatch(operator_name(node))
 
 
 def _shares_memory(source: Node, user: Node) -> bool:

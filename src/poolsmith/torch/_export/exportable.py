@@ -16,7 +16,6 @@ from poolsmith.core.errors import NoExactAnswerError
 from poolsmith.torch import functional
 from poolsmith.torch._accelerate import CallOnLoad, check_model
 from poolsmith.torch._interception import Intercepting, each
-from poolsmith.torch._private import is_exporting
 
 _Model = TypeVar("_Model", bound=Module)
 
@@ -46,7 +45,7 @@ class _ExportableForward(functools.partial[Any]):
 
 
 def call_for_export(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not (is_exporting() or torch.onnx.is_in_onnx_export()):
+    if not torch.onnx.is_in_onnx_export():  # `torch.export` alone gets PyTorch's own operators
         return forward(*args, **kwargs)
     with Intercepting(_exported):
         return forward(*args, **kwargs)

@@ -1,12 +1,11 @@
-"""From the arguments of PyTorch's functions to a call of an operator, or of PyTorch's own.
+"""From the arguments of PyTorch's functions to a call of an operator.
 
 Each generic function takes the rank, whether CUDA tensors are wanted, and PyTorch's arguments.
 """
 
-import inspect
 import math
 from collections.abc import Callable
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -14,32 +13,31 @@ from torch import Tensor
 
 from poolsmith.torch._ops import operators
 from poolsmith.torch._ops.registration import needs_gradient
+from poolsmith.torch._ops.worth import HALVES
 from poolsmith.torch._private import (
     compile_backend,
     is_exporting,
     is_redirected,
     is_transforming,
-    script_as,
 )
 
-_P = ParamSpec("_P")
-_Result = TypeVar("_Result")
+Call: TypeAlias = tuple[Any, ...]
+"""A function, and then its arguments."""
 
-_HALVES = (torch.float16, torch.bfloat16)
-_FLOATS = (torch.float32, torch.float64, *_HALVES)
+_FLOATS = (torch.float32, torch.float64, *HALVES)
 _NUMBERS = (*_FLOATS, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 
-GENERICS: dict[str, Callable[..., Any]] = {}
-_functions: dict[str, Callable[..., Any]] = {}
+FUNCTIONS: dict[str, Callable[..., Any]] = {}
+"""Those of `functional` that stand for PyTorch's own, by name."""
 
 
-class _NotServedError(Exception):
+class NotServedError(Exception):
     """The call is PyTorch's to answer or to refuse."""
 
 
 def _require(condition: object) -> None:
     if not condition:
-        raise _NotServedError
+        raise NotServedError
 
 
 def is_plain(value: Any) -> bool:
@@ -69,9 +67,9 @@ def _input(
     Inductor fuses its own pools with their neighbours and picks their layout, which gains more
     than a faster kernel does. So it keeps them, unless `despite_inductor`.
     """
-    _require(despite_inductor or _backend() != "inductor")
+    _require(despite_inductor or backend() != "inductor")
     if widened and isinstance(value, Tensor) and torch.is_autocast_enabled("cpu"):
-        value = value.float() if value.is_cpu and value.dtype in _HALVES else value
+        value = value.float() if value.is_cpu and value.dtype in HALVES else value
     x = _tensor(value, dtypes)
     _require(x.is_cpu or (gpu and _suits_gpu(x)))
     _require(rank < x.dim() <= rank + 2)
@@ -136,7 +134,7 @@ def max_pool(
     dilation: Any = 1,
     ceil_mode: bool = False,
     return_indices: bool = False,
-) -> Any:
+) -> Call:
     dtypes = _NUMBERS if rank > 1 or return_indices else _FLOATS
     window = _window(rank, kernel_size, stride, padding, dilation, lenient=True)
     # Inductor lets padding win a window of -inf, and then sends the gradient out of bounds.
@@ -145,13 +143,13 @@ def max_pool(
     x = _input(input, rank, gpu, widened=widened, dtypes=dtypes, despite_inductor=needed)
     _require(x.is_cpu or operators.sliding_cells(x, *window, ceil_mode) is not None)
     operator = operators.max_pool_with_indices if return_indices else operators.max_pool
-    return operator(x, *window, _flag(ceil_mode))
+    return operator, x, *window, _flag(ceil_mode)
 
 
 def _inductor_fails_average(x: Any, rank: int, by_padded_size: bool) -> bool:
     """Its gradient divides by the whole kernel where ceil mode's last window is cut short, and it
     needs 3-D half kernels that PyTorch lacks."""
-    half_volume = rank == 3 and isinstance(x, Tensor) and x.dtype in _HALVES
+    half_volume = rank == 3 and isinstance(x, Tensor) and x.dtype in HALVES
     return half_volume or (by_padded_size and _is_differentiated(x))
 
 
@@ -165,11 +163,12 @@ def avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
     divisor_override: int | None = None,
-) -> Tensor:
+) -> Call:
     by_padded_size = ceil_mode is True and count_include_pad is True and divisor_override is None
     needed = _inductor_fails_average(input, rank, by_padded_size)
     x = _input(input, rank, gpu, widened=rank == 3, despite_inductor=needed)
-    return operators.avg_pool(  # type: ignore[no-any-return]
+    return (
+        operators.avg_pool,
         x,
         *_window(rank, kernel_size, stride, padding, lenient=True),
         _flag(ceil_mode),
@@ -187,7 +186,7 @@ def avg_pool_without_divisor(
     padding: Any = 0,
     ceil_mode: bool = False,
     count_include_pad: bool = True,
-) -> Tensor:
+) -> Call:
     return avg_pool(rank, gpu, input, kernel_size, stride, padding, ceil_mode, count_include_pad)
 
 
@@ -199,40 +198,49 @@ def lp_pool(
     kernel_size: Any,
     stride: Any = None,
     ceil_mode: bool = False,
-) -> Tensor:
+) -> Call:
     _require(isinstance(norm_type, (int, float)))
     _require(rank > 1 or not isinstance(kernel_size, (tuple, list)))
     if norm_type in (math.inf, -math.inf):  # the largest magnitude, or the least
         _require(isinstance(input, Tensor))
-        pool, largest = _functions[f"max_pool{rank}d"], norm_type > 0
-        y: Tensor = pool(
-            input.abs() if largest else -input.abs(), kernel_size, stride, 0, 1, ceil_mode
-        )
-        return y if largest else -y
+        return _magnitude, input, rank, norm_type > 0, kernel_size, stride, 0, 1, ceil_mode
     x = _input(
         input, rank, gpu, despite_inductor=_inductor_fails_average(input, rank, ceil_mode is True)
     )
     _require(norm_type > 0)
     # Autocast widens a volume's powers once they are rounded, which no kernel does.
-    _require(not (rank == 3 and x.dtype in _HALVES and torch.is_autocast_enabled("cpu")))
+    _require(not (rank == 3 and x.dtype in HALVES and torch.is_autocast_enabled("cpu")))
     window = _window(rank, kernel_size, stride)
-    if not x.is_cpu and x.dtype in _HALVES and torch.is_autocast_enabled("cuda"):
+    if not x.is_cpu and x.dtype in HALVES and torch.is_autocast_enabled("cuda"):
         x = x.float()  # as autocast does for the power in PyTorch's own
-    return operators.lp_pool(x, *window, _flag(ceil_mode), float(norm_type))  # type: ignore[no-any-return]
+    attributes = *window, _flag(ceil_mode), float(norm_type)
+    if x.is_cpu and needs_gradient(x) and not torch.compiler.is_compiling():
+        return _lp_from_mean, x, *attributes
+    return operators.lp_pool, x, *attributes
+
+
+def _magnitude(x: Tensor, rank: int, largest: bool, *window: Any) -> Any:
+    y = FUNCTIONS[f"max_pool{rank}d"](x.abs() if largest else -x.abs(), *window)
+    return y if largest else -y
+
+
+def _lp_from_mean(x: Tensor, *attributes: Any) -> Tensor:
+    """The operator's own derivative, but its average may take a shortcut."""
+    return operators.lp_from_mean(FUNCTIONS[f"avg_pool{len(attributes[0])}d"], x, *attributes)
 
 
 def adaptive_max_pool(
     rank: int, gpu: bool, input: Tensor, output_size: Any, return_indices: bool = False
-) -> Any:
+) -> Call:
     x = _input(input, rank, gpu, widened=rank == 3)
     if return_indices:
-        return operators.adaptive_max_pool_with_indices(x, _sizes(x, rank, output_size))
-    return operators.adaptive_max_pool(x, _sizes(x, rank, output_size))
+        return operators.adaptive_max_pool_with_indices, x, _sizes(x, rank, output_size)
+    return operators.adaptive_max_pool, x, _sizes(x, rank, output_size)
 
 
-def adaptive_avg_pool(rank: int, gpu: bool, input: Tensor, output_size: Any) -> Tensor:
+def adaptive_avg_pool(rank: int, gpu: bool, input: Tensor, output_size: Any) -> Call:
     x = _input(input, rank, gpu, widened=rank == 3)
-    return operators.adaptive_avg_pool(x, _sizes(x, rank, output_size))  # type: ignore[no-any-return]
+    return operators.adaptive_avg_pool, x, _sizes(x, rank, output_size)
 
 
 def fractional_max_pool(
@@ -244,7 +252,7 @@ def fractional_max_pool(
     output_ratio: Any = None,
     return_indices: bool = False,
     _random_samples: Tensor | None = None,
-) -> Any:
+) -> Call:
     x = _input(input, rank, gpu=False, widened=True)  # the GPU's kernels have no such pool
     if output_size is None:
         if rank == 3 and isinstance(output_ratio, float):
@@ -252,15 +260,21 @@ def fractional_max_pool(
         _require(isinstance(output_ratio, (tuple, list)) and len(output_ratio) == rank)
         output_size = [int(x.shape[a - rank] * ratio) for a, ratio in enumerate(output_ratio)]
     attributes = _each(kernel_size, rank), _each(output_size, rank)
-    if _random_samples is None:
+    _require(_random_samples is None or _tensor(_random_samples, (x.dtype,)).is_cpu)
+    return fractional, x, _random_samples, input.dtype, bool(return_indices), *attributes
+
+
+def fractional(
+    x: Tensor, samples: Tensor | None, drawn: torch.dtype, indices: bool, *sizes: Any
+) -> Any:
+    if samples is None:
         # Drawn as PyTorch draws them, so that one seed gives both the same windows.
+        rank = len(sizes[0])
         planes = (x.shape[0] if x.dim() == rank + 2 else 1, x.shape[-rank - 1])
-        _random_samples = torch.rand(*planes, rank, dtype=input.dtype, device=x.device).to(x.dtype)
-    samples = _tensor(_random_samples, (x.dtype,))
-    _require(samples.is_cpu)
-    if return_indices:
-        return operators.fractional_max_pool_with_indices(x, samples, *attributes)
-    return operators.fractional_max_pool(x, samples, *attributes)
+        samples = torch.rand(*planes, rank, dtype=drawn, device=x.device).to(x.dtype)
+    if indices:
+        return operators.fractional_max_pool_with_indices(x, samples, *sizes)
+    return operators.fractional_max_pool(x, samples, *sizes)
 
 
 def max_unpool(
@@ -272,14 +286,14 @@ def max_unpool(
     stride: Any = None,
     padding: Any = 0,
     output_size: Any = None,
-) -> Tensor:
+) -> Call:
     x = _input(input, rank, gpu, widened=True)
     _require(_tensor(indices, (torch.int64,)).shape == x.shape and indices.device == x.device)
     if output_size is not None:
         _require(isinstance(output_size, (tuple, list)) and len(output_size) in (rank, rank + 2))
         output_size = _each(output_size[-rank:], rank)
     window = _window(rank, kernel_size, stride, padding)
-    return operators.max_unpool(x, indices, *window, output_size)  # type: ignore[no-any-return]
+    return operators.max_unpool, x, indices, *window, output_size
 
 
 def needs_builtin_operators() -> bool:
@@ -291,40 +305,5 @@ def needs_builtin_operators() -> bool:
     )
 
 
-def _backend() -> str:
+def backend() -> str:
     return compile_backend() if torch.compiler.is_dynamo_compiling() else ""
-
-
-def public(
-    name: str, generic: Callable[Concatenate[int, bool, _P], _Result], gpu: bool = False
-) -> Callable[_P, _Result]:
-    """The function of `functional` with this name."""
-    builtin: Callable[_P, _Result] = getattr(torch.nn.functional, name)
-
-    def function(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
-        # Our own backend finds PyTorch's pools in the graph, and rewrites around them.
-        if not needs_builtin_operators() and _backend() != "poolsmith":
-            try:
-                # Read from the name: torch.compile would make a captured integer symbolic.
-                return generic(int(name[-2]), gpu, *args, **kwargs)
-            except _NotServedError:
-                pass
-        return builtin(*args, **kwargs)
-
-    signature = inspect.signature(generic)
-    parameters = list(signature.parameters.values())[2:]
-    function.__signature__ = signature.replace(parameters=parameters)  # type: ignore[attr-defined]
-    function.__name__ = function.__qualname__ = name
-    function.__module__ = "poolsmith.torch.functional"
-    function.__doc__ = f"`torch.nn.functional.{name}`, on poolsmith's kernels."
-    # torch.compile counts recompilations by code object, so each function gets its own.
-    function.__code__ = function.__code__.replace(co_name=name)
-    script_as(function, builtin)
-    GENERICS[name] = generic
-    _functions.setdefault(name, function)
-    return function
-
-
-def for_gpu(name: str) -> Callable[..., Any]:
-    """The function of this name once more, but it takes CUDA tensors too."""
-    return public(name, GENERICS[name], gpu=True)

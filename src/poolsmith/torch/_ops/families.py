@@ -49,7 +49,7 @@ class Family(Registered):
 
     def _kernel(self, *args: Any) -> Any:
         tensors = args[: self.tensors]
-        if launch := self._launch(tensors, args[self.tensors :]):
+        if launch := self.launch(tensors, args[self.tensors :]):
             return returned(self._run(launch, args))
         answers = self._builtin(args)
         pairs = zip(self._allocate(args, answers), answers, strict=True)
@@ -58,7 +58,7 @@ class Family(Registered):
     def _fake(self, *args: Any) -> Any:
         return returned(self._allocate(args, self._builtin(args)))
 
-    def _launch(self, tensors: Sequence[Tensor], attributes: Sequence[Any]) -> TensorLaunch | None:
+    def launch(self, tensors: Sequence[Tensor], attributes: Sequence[Any]) -> TensorLaunch | None:
         attributes = hashable(attributes)
         key = (self, attributes, *signature(tensors))
         if (launch := launches.get(key)) is None and (
@@ -123,7 +123,7 @@ class WithTaps(Family):
         return replace(pool, numbering=Numbering("window", spec_of((), attributes[-1]).dtype))
 
     def _kernel(self, *args: Any) -> Any:
-        if launch := self._launch(args[:1], args[1:]):
+        if launch := self.launch(args[:1], args[1:]):
             return tuple(launch(args[0]))
         self._builtin(args)  # raises PyTorch's own error
         raise PoolingError(f"{self.family}{args[1:-1]}: no tap names these maxima; ask for indices")
@@ -151,7 +151,7 @@ class Unpooling(Family):
 class FractionalPooling(Family):
     """Its second tensor, the samples, places the windows, so no two calls share a description."""
 
-    def _launch(self, tensors: Sequence[Tensor], attributes: Sequence[Any]) -> TensorLaunch | None:
+    def launch(self, tensors: Sequence[Tensor], attributes: Sequence[Any]) -> TensorLaunch | None:
         x, samples = tensors
         if not x.is_cpu or samples.dtype != x.dtype or samples.dim() != 3:
             return None

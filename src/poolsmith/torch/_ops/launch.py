@@ -3,7 +3,7 @@
 import ctypes
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -17,6 +17,7 @@ from poolsmith.core.errors import PoolingError
 from poolsmith.core.operations import Gradient, Operation
 from poolsmith.core.pool import Spec
 from poolsmith.core.regions import RegionsGradient
+from poolsmith.kernels.cpu.runner import launch_of
 from poolsmith.kernels.gpu.arrays import TorchArray
 from poolsmith.kernels.layout import Layout
 from poolsmith.torch._private import NATIVE_LIBRARY, suggest_memory_format
@@ -60,7 +61,7 @@ class TensorLaunch:
             empty(inputs[0], shape, getattr(torch, dtype.name), channels_last)
             for shape, dtype in operation.outputs
         ]
-        self._outputs = [(y.shape, y.stride(), y.dtype) for y in outputs]
+        self._outputs = [(tuple(y.shape), y.stride(), y.dtype) for y in outputs]
         self._view = _cpu_view if inputs[0].is_cpu else _gpu_view
         self._unread = len(unread)
         self._layouts = [Layout(shape, (0,) * len(shape), dtype) for shape, dtype in unread]
@@ -68,12 +69,30 @@ class TensorLaunch:
         arrays: list[Any] = [*self._arrays(inputs, outputs)]
         sources, targets = arrays[: -len(outputs)], arrays[-len(outputs) :]
         self._run = kernels.prepare(operation, sources, targets, fresh=True)
+        self._launch = None if unread else launch_of(self._run)
+        self._may_share = self._launch is None or self._launch.may_share
+        # Naming a dtype is a fifth of the time that allocating takes.
+        self._alike = (
+            self._outputs[0][:2] if [y.dtype for y in outputs] == [inputs[0].dtype] else ()
+        )
 
     def __call__(self, *inputs: Tensor) -> list[Tensor]:
         new = inputs[0].new_empty_strided
-        outputs = [new(shape, strides, dtype=dtype) for shape, strides, dtype in self._outputs]
-        with kernels.threading_as(torch.get_num_threads(), _launcher):
-            self._run(*self._arrays(inputs, outputs))
+        if self._alike:
+            outputs = [new(*self._alike)]
+        else:
+            outputs = [new(shape, strides, dtype=dtype) for shape, strides, dtype in self._outputs]
+        run: Callable[..., object]
+        arrays: Iterator[Any]
+        if self._launch:
+            run, arrays = self._launch, map(_address, (*inputs, *outputs))
+        else:
+            run, arrays = self._run, self._arrays(inputs, outputs)
+        if self._may_share:
+            with kernels.threading_as(torch.get_num_threads(), _launcher):
+                run(*arrays)
+        else:
+            run(*arrays)
         return outputs
 
     def _arrays(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Iterator[object]:

@@ -5,6 +5,7 @@ Pooling is linear once the maxima are found, so each gradient's own gradient is 
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch import Tensor
 
 from poolsmith.core.operations import Gradient, Unpool
 from poolsmith.core.pool import Numbering, Pool
-from poolsmith.core.windows import Sliding, adaptive
+from poolsmith.core.windows import adaptive
 from poolsmith.torch._ops.families import (
     Family,
     FractionalPooling,
@@ -99,52 +100,85 @@ def _differentiate_scatter(operator: Registered) -> None:
     )
 
 
-def _differentiate_by_windows(operator: Family, name: str) -> Registered:
-    """Give a pool a gradient from its windows, and return that gradient's operator.
+class _Backward(Registered):
+    """A pool's gradient from its windows.
 
     It takes the gradient, any taps or indices, the input's shape and layout, and the attributes.
     """
-    count = 1 + operator.indices
-    by_plane = operator.indices and not isinstance(operator, WithTaps)
 
-    def is_last(args: Sequence[Any]) -> bool:
-        # Inductor may lay the forward pass out anew after it is traced. The taps then show how.
-        rank = len(args[count + 2])
-        return bool(args[count + 1] or (operator.indices and is_channels_last(args[1], rank)))
+    def __init__(self, pool: Family, name: str) -> None:
+        first = f"Tensor grad, {'Tensor taps, ' * pool.indices}SymInt[] shape, bool channels_last"
+        parameters = pool.parameters.replace("Tensor x", first)
+        super().__init__(f"{name}({parameters}) -> Tensor", self._spread, self._fake)
+        self._pool = pool
 
-    def spread(*args: Any) -> Tensor:
-        tensors, (shape, _, *attributes) = args[:count], args[count:]
-        on_cpu, size = args[0].is_cpu, shape[-len(attributes[0]) :]
-        if on_cpu and by_plane:
-            return _route(args[0], args[1], size, is_last(args))
-        if on_cpu and operator.indices and args[0].stride() != args[1].stride():
-            # A copy is the quicker way.
-            tensors = torch.empty_like(args[1], dtype=args[0].dtype).copy_(args[0]), args[1]
-        key = (spread, hashable(args[count:]), *signature(tensors))
+    def bind(self, *args: Any) -> Callable[..., Tensor]:
+        """This call, as a function of tensors that are laid out like its own."""
+        tensors, (shape, _, *attributes) = args[: self.tensors], args[self.tensors :]
+        grad, taps, channels_last = tensors[0], tensors[-1], self._is_last(args)
+        if grad.is_cpu and self._pool.indices and not isinstance(self._pool, WithTaps):
+            size = shape[-len(attributes[0]) :]
+            return lambda grad, indices: _route(grad, indices, size, channels_last)
+        if grad.is_cpu and grad.stride() != taps.stride():  # a copy is the quicker way
+
+            def like_taps(grad: Tensor, taps: Tensor) -> Tensor:
+                return torch.empty_like(taps, dtype=grad.dtype).copy_(grad)
+
+            run = self._launched((like_taps(grad, taps), taps), args)
+            return lambda grad, taps: run(like_taps(grad, taps), taps)
+        return self._launched(tensors, args)
+
+    def _launched(self, tensors: Sequence[Tensor], args: Sequence[Any]) -> Callable[..., Tensor]:
+        shape, _, *attributes = settings = hashable(args[self.tensors :])
+        key = (self, settings, *signature(tensors))
         if (launch := launches.get(key)) is None:
-            channels_last = is_last(args)
-            pool = operator.describe([spec_of(shape, args[0].dtype)], hashable(attributes))
+            pool = self._pool.describe([spec_of(shape, args[0].dtype)], attributes)
             assert isinstance(pool, Pool)
-            if on_cpu and pool.numbering and not all(isinstance(w, Sliding) for w in pool.windows):
-                return _route(tensors[0], _plane_indices(pool, args[1]), size, channels_last)
-            launch = launches.add(key, TensorLaunch(Gradient(pool), tensors, channels_last))
-        return launch(*tensors)[0]
+            launch = launches.add(key, TensorLaunch(Gradient(pool), tensors, self._is_last(args)))
+        return lambda *tensors: launch(*tensors)[0]
 
-    def fake(*args: Any) -> Tensor:
-        return empty(args[0], args[count], args[0].dtype, is_last(args))
+    def _spread(self, *args: Any) -> Tensor:
+        return self.bind(*args)(*args[: self.tensors])
+
+    def _fake(self, *args: Any) -> Tensor:
+        return empty(args[0], args[self.tensors], args[0].dtype, self._is_last(args))
+
+    def _is_last(self, args: Sequence[Any]) -> bool:
+        # Inductor may lay the forward pass out anew after it is traced. The taps then show how.
+        last, rank = args[self.tensors + 1], len(args[self.tensors + 2])
+        return bool(last or (self._pool.indices and is_channels_last(args[1], rank)))
+
+
+GRADIENTS: dict[Family, _Backward] = {}
+_RECORDING: dict[Family, tuple[WithTaps, Family, Callable[..., Any]]] = {}
+
+
+def _differentiate_by_windows(operator: Family, name: str) -> Registered:
+    """Give a pool a gradient from its windows, and return that gradient's operator."""
 
     def keep(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         x, *attributes = inputs
         ctx.save_for_backward(*output[1:] if operator.indices else ())
         ctx.settings = x.shape, is_channels_last(x, len(attributes[0])), *attributes
 
-    first = f"Tensor grad, {'Tensor taps, ' * operator.indices}SymInt[] shape, bool channels_last"
-    parameters = operator.parameters.replace("Tensor x", first)
-    backward = Registered(f"{name}({parameters}) -> Tensor", spread, fake)
+    backward = GRADIENTS[operator] = _Backward(operator, name)
     operator.differentiate(
         keep, lambda ctx, grad: backward(grad, *ctx.saved_tensors, *ctx.settings)
     )
     return backward
+
+
+def recording(
+    operator: Family, x: Tensor, attributes: Sequence[Any]
+) -> tuple[Family, Sequence[Any]]:
+    """The operator that also gives what this one's gradient needs, with its attributes."""
+    if operator not in _RECORDING:
+        return operator, attributes
+    with_taps, with_indices, window_cells = _RECORDING[operator]
+    cells = window_cells(x, *attributes)
+    if type(cells) is not int:  # a choice by a dynamic size would recompile the model
+        return with_indices, attributes
+    return with_taps, (*attributes, _tap_type(cells))
 
 
 def _differentiate_mean(operator: Family) -> None:
@@ -195,12 +229,11 @@ def _differentiate_maximum(
     def gather_by_indices(ctx: Any, grad: Tensor) -> Tensor:
         return _gather_planes(grad, ctx.saved_tensors[0], len(ctx.attributes[0]))
 
-    def recorded(*args: Any) -> Any:
-        cells = window_cells(*args)
-        if type(cells) is not int:  # a choice by a dynamic size would recompile the model
-            return with_indices(*args)[0]
-        return with_taps(*args, _tap_type(cells))[0]
+    def recorded(x: Tensor, *attributes: Any) -> Any:
+        operator, extended = recording(plain, x, attributes)
+        return operator(x, *extended)[0]
 
+    _RECORDING[plain] = with_taps, with_indices, window_cells
     parameters = with_taps.parameters.replace("Tensor x", "Tensor taps, SymInt[] shape")
     schema = f"{plain.family}_indices({parameters}) -> Tensor"
     to_indices = Registered(schema, indices_of, fake_indices)
@@ -228,10 +261,15 @@ def _adaptive_cells(x: Tensor, counts: Sequence[int]) -> Any:
     return math.prod(adaptive(n, count).longest for n, count in zip(sizes, counts, strict=True))
 
 
-def _lp_from_mean(
-    x: Tensor, kernel: Sequence[int], stride: Sequence[int], ceil_mode: bool, p: float
+def lp_from_mean(
+    average: Callable[..., Tensor],
+    x: Tensor,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    ceil_mode: bool,
+    p: float,
 ) -> Tensor:
-    mean = avg_pool(x.pow(p), kernel, stride, [0] * len(kernel), ceil_mode, True, None)
+    mean = average(x.pow(p), kernel, stride, [0] * len(kernel), ceil_mode, True)
     return _lp_root(mean, math.prod(kernel), p)
 
 
@@ -252,4 +290,4 @@ _differentiate_scatter(_max_pool_backward)
 _differentiate_scatter(max_unpool)
 _differentiate_mean(avg_pool)
 _differentiate_mean(adaptive_avg_pool)
-lp_pool.decompose(_lp_from_mean)
+lp_pool.decompose(partial(lp_from_mean, lambda *args: avg_pool(*args, None)))

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from poolsmith.kernels.codegen import formulas
 from poolsmith.kernels.cpu.backward.elementwise import elementwise
 from poolsmith.kernels.cpu.backward.plan import are_short, bind_gather
 from poolsmith.kernels.cpu.backward.scatter import bind_unpool
+from poolsmith.kernels.cpu.backward.whole import bind_whole
 from poolsmith.kernels.cpu.forward import bind_forward
 from poolsmith.kernels.cpu.runtime.memory import allocator
 from poolsmith.kernels.cpu.separable.pooling import BoundKernel, bind_windows
@@ -74,7 +76,9 @@ def _bind_blocked(pool: Pool, layouts: Sequence[Layout]) -> BoundKernel:
 def _bind_routed(pool: Pool, layouts: Sequence[Layout]) -> BoundKernel:
     x, grad, *others = layouts
     if pool.numbering is not None:
-        route = bind_unpool(Gradient(pool).routing(), [grad, *others])
+        # The scatter also follows the taps of adaptive windows, which no other reader does.
+        routing = replace(Gradient(pool).routing(), windows=cast(Any, pool.windows))
+        route = bind_unpool(routing, [grad, *others])
         return lambda _, *arrays: route(*arrays)
     narrow = math.prod(windows.size for windows in pool.windows) < 2**31
     numbering = Numbering("plane", np.dtype("int32" if narrow else "int64"))
@@ -148,6 +152,8 @@ def _bind_spread(pool: Pool, grad: Layout, out: Layout) -> BoundKernel:
     if divisor is None:
         shared = math.prod(windows.constant_divisor() or 0 for windows in pool.windows)
         divisor = shared if 0 < shared < 2**62 else None
+    if fill := bind_whole(pool, divisor, [grad, out]):
+        return fill
     if max(strides, default=1) > 1 and (
         gather := bind_gather(pool.axes, pool.windows, [grad, out], "shares", divisor=divisor)
     ):

@@ -155,8 +155,8 @@ def likely_windows(unpool: Unpool) -> Sequence[Windows]:
     if not (plain and floats) or unpool.fill or unpool.frame not in (None, unpool.size):
         return ()
     if len(unpool.windows) == len(unpool.axes):
-        apart = all(windows.kernel <= windows.stride for windows in unpool.windows)
-        return unpool.windows if unpool.add or apart else ()
+        apart = (windows.kernel <= windows.stride for windows in unpool.windows)
+        return unpool.windows if unpool.add or all(apart) else ()
     pairs = [(size, shape[axis]) for axis, size in zip(unpool.axes, unpool.size, strict=True)]
     if any(size < 2 * count for size, count in pairs):
         return ()

@@ -9,6 +9,7 @@ import numpy as np
 
 from poolsmith.core.dtypes import Array, working_float
 from poolsmith.core.operations import Unpool
+from poolsmith.core.windows import Proportional, Sliding, Windows
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.vector import I64, U64, Int, Value, every, smaller
@@ -36,12 +37,13 @@ class _Loop(NamedTuple, Generic[N]):
 
 
 class _Digit(NamedTuple, Generic[N]):
-    """One axis of an index. The cell is `output * pace + place * step - before`."""
+    """One axis of an index. The cell is `(output * pace - before) // scale + place * step`."""
 
     places: N
     pace: N
     step: N
     before: N
+    scale: N
     size: N
     stride: N
 
@@ -68,6 +70,8 @@ class _Scatter(NamedTuple):
     """The inner loop of each digit, fastest first; none if an index is a plain offset."""
     tabled: bool
     """Whether a last array holds two words for each tap: its offset, and its packed steps."""
+    scaled: bool
+    """Whether any digit's scale is not 1."""
 
     @property
     def array_count(self) -> int:
@@ -98,11 +102,14 @@ class _Task:
         loop = self._sizes.inner[len(at)]
 
         def visit(position: Int, cleared: State, count: int = 1) -> State:
-            if len(at) + 1 < self._kernel.inner:
-                return self._loops(_advanced(addresses, loop, position), (*at, position), cleared)
-            first = _advanced(addresses, loop, position)
+            first, starts = (
+                _advanced(addresses, loop, position),
+                (*at, self._start(len(at), position)),
+            )
+            if len(starts) < self._kernel.inner:
+                return self._loops(first, starts, cleared)
             if self._kernel.digit_loops:
-                (self._look_up if self._kernel.tabled else self._decode)(first, (*at, position))
+                (self._look_up if self._kernel.tabled else self._decode)(first, starts)
                 return cleared
             for address, stride in zip(first[:2], loop.strides, strict=False):
                 self._code.prefetch(address + stride * _READ_AHEAD)
@@ -115,6 +122,14 @@ class _Task:
             done = loop.length // _BURST * _BURST
             cleared = self._code.fold(0, done, cleared, lambda i, c: visit(i, c, _BURST), _BURST)
         return self._code.fold(done, loop.length, cleared, visit)
+
+    def _start(self, loop: int, position: Int) -> Int:
+        """The cell that a place of 0 names, along a loop that has a digit."""
+        if loop not in self._kernel.digit_loops:
+            return 0
+        digit = self._sizes.digits[self._kernel.digit_loops.index(loop)]
+        start = position * digit.pace - digit.before
+        return start // digit.scale if self._kernel.scaled else start
 
     def _index(self, addresses: Sequence[Int]) -> Value:
         """As unsigned, so that one comparison also refuses a negative index."""
@@ -152,7 +167,7 @@ class _Task:
             for digit, loop in zip(self._sizes.digits, self._kernel.digit_loops, strict=True):
                 higher = rest // digit.places
                 number = (rest - higher * digit.places).cast(I64)
-                cell = number * digit.step + at[loop] * digit.pace - digit.before
+                cell = number * digit.step + at[loop]
                 inside.append(cell.cast(U64) < digit.size)
                 rest, target = higher, target + cell * digit.stride
             code.branch(every(*inside), lambda: self._put(addresses[0], target), likely=True)
@@ -167,7 +182,7 @@ class _Task:
         corner: Int = guards
         offset: Int = 0
         for number, digit in reversed(list(enumerate(self._sizes.digits))):
-            start = at[loops[number]] * digit.pace - digit.before
+            start = at[loops[number]]
             corner, offset = corner + (start << bits * number), offset + start * digit.stride
 
         def place() -> None:
@@ -223,6 +238,15 @@ def _merged(loops: Sequence[_Loop[int]]) -> tuple[_Loop[int], ...]:
     return tuple(merged) or (_Loop(1, (0, 0, 0)),)
 
 
+def _placing(windows: Windows | None) -> tuple[int, int, int, int]:
+    """A digit's pace, step, before and scale."""
+    if isinstance(windows, Sliding):
+        return windows.stride, windows.dilation, windows.before, 1
+    if isinstance(windows, Proportional):
+        return windows.pace, 1, -windows.start, windows.scale
+    return 0, 1, 0, 1
+
+
 def _plan(unpool: Unpool, layouts: Sequence[Layout]) -> tuple[_Scatter, Work]:
     values, indices, out = layouts
     rank, shape = len(unpool.shape), unpool.numbered_shape
@@ -250,11 +274,10 @@ def _plan(unpool: Unpool, layouts: Sequence[Layout]) -> tuple[_Scatter, Work]:
     windows = dict(zip(unpool.axes, unpool.windows, strict=False))
     for axis in () if plain else reversed(spanned):
         w = windows[axis] if unpool.numbering.scope == "window" else None
-        table = (w.stride, w.dilation, w.before) if w else (0, 1, 0)
-        digits.append(_Digit(shape[axis], *table, out.shape[axis], out.strides[axis]))
+        digits.append(_Digit(shape[axis], *_placing(w), out.shape[axis], out.strides[axis]))
     inner_loops = _merged(loops(inner)) if plain else tuple(loops(inner))
     bits = _field_bits(len(spanned))
-    reaches = (w.size + w.span + abs(w.before) + w.count * w.stride for w in unpool.windows)
+    reaches = (w.size + abs(w.taps(0).start) + abs(w.taps(w.count).stop) for w in unpool.windows)
     in_window = unpool.numbering.scope == "window"
     tabled = in_window and places <= _MOST_TABLED and max(reaches) < 1 << bits - 2
     lengths = sum(digit.size << bits * number for number, digit in enumerate(digits)) * tabled
@@ -263,7 +286,8 @@ def _plan(unpool: Unpool, layouts: Sequence[Layout]) -> tuple[_Scatter, Work]:
     )
     digit_loops = () if plain else tuple(inner.index(axis) for axis in reversed(spanned))
     elements = tuple(Element(layout.dtype) for layout in layouts)
-    kernel = _Scatter(elements, unpool.add, len(sizes.outer), len(inner_loops), digit_loops, tabled)
+    depths, scaled = (len(sizes.outer), len(inner_loops)), any(d.scale > 1 for d in digits)
+    kernel = _Scatter(elements, unpool.add, *depths, digit_loops, tabled, scaled)
     tasks = math.prod(loop.length for loop in sizes.outer)
     return kernel, Work(sizes, tasks, 0, sum(layout.nbytes for layout in layouts))
 

@@ -88,6 +88,11 @@ class Launch:
         scratch = _scratch.holding(count * self._work.scratch_bytes)
         return self._run(self._table, scratch, count, launcher, 0, self._work.tasks, arrays)
 
+    @property
+    def may_share(self) -> bool:
+        """Whether the thread count matters to it."""
+        return self._most_threads > 1
+
     def shortcut(
         self, source: Layout, new_outputs: Callable[[Array], object], alone: bool
     ) -> Shortcut | None:

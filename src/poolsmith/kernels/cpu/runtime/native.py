@@ -37,6 +37,7 @@ MOST_ARRAYS = 16
 KERNEL, CANCELLED, UNTIMED, SIZES = range(0, 32, 8)
 # A job, likewise. Threads claim the tasks from NEXT up to STOP. The arrays' addresses come last.
 TABLE, SCRATCH, CHUNK, NEXT, STOP, SLOT, STATUS, _FLOAT_MODE, ARRAYS = range(0, 72, 8)
+_TYPE_OFFSET = DATA_OFFSET - 8  # the last field of any object's header
 _CLAIMS_PER_THREAD = 8
 _FLOAT_MODE_WORDS = 16  # room for any C library's fenv_t
 
@@ -68,7 +69,7 @@ _IMPORTS = (
 class Native(NamedTuple):
     run: Callable[..., bool]
     """`run(table, scratch, threads, launcher, first, stop, arrays)` does those tasks, and says
-    whether the kernel reported."""
+    whether the kernel reported. An array may be given as its address."""
     shortcut: Callable[..., Array | tuple[Array, ...] | Literal[False]]
     """`shortcut(owner, table, terms, new_outputs, x)` fills `new_outputs(x)` on one thread, and
     returns them. `terms` are the tasks, whether to keep the GIL, whether the outputs are one bare
@@ -155,10 +156,16 @@ def _new_job(code: Code, table: Value, scratch: Value, first: Int, stop: Value) 
     return job
 
 
-def _store_addresses(code: Code, place: Value, arrays: Value) -> None:
+def _store_addresses(code: Code, place: Value, arrays: Value, int_type: Int = 0) -> None:
+    def address(item: Value) -> Value:
+        return code.branch(
+            code.load(item + _TYPE_OFFSET).equals(int_type),
+            lambda: (_call(code, "PyLong_AsVoidPtr", item),),
+            lambda: (code.load(item + DATA_OFFSET),),
+        )[0]
+
     for number in code.loop(0, _call(code, "PyTuple_Size", arrays)):
-        array = _call(code, "PyTuple_GetItem", arrays, number)
-        code.store(place + 8 * number, code.load(array + DATA_OFFSET))
+        code.store(place + 8 * number, address(_call(code, "PyTuple_GetItem", arrays, number)))
 
 
 def _work(code: Code, job: Value) -> None:
@@ -176,7 +183,7 @@ def _emit_run(code: Code) -> None:
     table, scratch = code.load(table + DATA_OFFSET), code.load(scratch + DATA_OFFSET)
     threads, launcher, first, stop = (_call(code, "PyLong_AsVoidPtr", n) for n in numbers)
     job, mode = _new_job(code, table, scratch, first, stop), code.stack(_FLOAT_MODE_WORDS)
-    _store_addresses(code, job + ARRAYS, arrays)
+    _store_addresses(code, job + ARRAYS, arrays, code.load(numbers[0] + _TYPE_OFFSET))
 
     def together() -> None:
         code.store(job + CHUNK, larger((stop - first) // (threads * _CLAIMS_PER_THREAD), 1))
