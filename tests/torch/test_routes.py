@@ -151,7 +151,7 @@ def test_a_rewrite_sees_every_write(write):
     ("shape", "window", "last", "learns", "ours"),
     [
         ((1, 4, 8, 8), (2,), False, False, False),
-        ((1, 4, 8, 8), (5, 1), False, False, True),
+        ((1, 12, 8, 8), (5, 1, 2), False, False, True),
         ((1, 64, 14, 14), (2,), False, False, True),
         ((1, 64, 14, 14), (2,), True, False, False),
         ((1, 64, 14, 14), (2,), False, True, False),

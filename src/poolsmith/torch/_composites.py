@@ -10,7 +10,7 @@ from torch.nn import Module
 
 from poolsmith.torch import _interception, functional, nn
 from poolsmith.torch._ops import arguments, worth
-from poolsmith.torch._private import script_as
+from poolsmith.torch._private import is_tracing, script_as
 
 _norm = nn.rebound(
     torch.nn.functional.local_response_norm,
@@ -38,21 +38,29 @@ def mean(*args: Any, **keywords: Any) -> Any:
 
 def mean_or(builtin: Callable[..., Any], /, *args: Any, **keywords: Any) -> Any:
     """A mean over all the spatial axes is a global pool."""
-    given = dict(zip(("input", "dim", "keepdim"), args, strict=False)) | keywords
-    x, axes, kept = given.pop("input", None), given.pop("dim", None), given.pop("keepdim", False)
-    eager = not torch.compiler.is_compiling() and not arguments.needs_builtin_operators()
-    if eager and arguments.is_plain(x) and worth.repays_mean(x) and len(args) <= 3:
-        axes = axes if isinstance(axes, tuple | list) else [axes]
-        rank = x.dim() - 2
-        spatial = all(type(a) is int for a in axes) and sorted(
-            a + x.dim() * (a < 0) for a in axes
-        ) == [*range(2, x.dim())]
-        # Autocast widens a volume's pool, but not its mean.
-        served = 1 <= rank <= 3 - torch.is_autocast_enabled("cpu") and x.is_cpu and x.numel()
-        if spatial and served and x.is_floating_point() and type(kept) is bool and not given:
-            y = getattr(functional, f"adaptive_avg_pool{rank}d")(x, 1)
-            return y.view(x.shape[:2]).view(*x.shape[:2], *[1] * rank * kept)
+    x = args[0] if args else None
+    eager = type(x) is Tensor and not (torch.compiler.is_dynamo_compiling() or is_tracing())
+    if eager and worth.repays_mean(args[0]) and len(args) <= 3:
+        options = dict(zip(("dim", "keepdim"), args[1:], strict=False)) | keywords
+        if _is_global(args[0], **options):
+            return _global_mean(args[0], options.get("keepdim", False))
     return builtin(*args, **keywords)
+
+
+def _is_global(x: Tensor, /, dim: Any = None, keepdim: Any = False, **others: Any) -> bool:
+    axes = dim if isinstance(dim, tuple | list) else [dim]
+    if others or type(keepdim) is not bool or not all(type(axis) is int for axis in axes):
+        return False
+    spatial = sorted(axis + x.dim() * (axis < 0) for axis in axes) == [*range(2, x.dim())]
+    most = 2 if torch.is_autocast_enabled("cpu") else 3  # it widens a volume's pool, not its mean
+    served = arguments.is_plain(x) and x.is_cpu and x.is_floating_point() and x.numel() > 0
+    return spatial and 1 <= len(axes) <= most and served and not arguments.needs_builtin_operators()
+
+
+def _global_mean(x: Tensor, keepdim: bool) -> Any:
+    rank = x.dim() - 2
+    y = getattr(functional, f"adaptive_avg_pool{rank}d")(x, 1)
+    return y.view(x.shape[:2]).view(*x.shape[:2], *[1] * rank * keepdim)
 
 
 script_as(local_response_norm, torch.nn.functional.local_response_norm)

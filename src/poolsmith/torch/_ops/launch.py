@@ -1,6 +1,7 @@
 """Running a kernel on tensors: on their own memory, and on PyTorch's own threads or stream."""
 
 import ctypes
+import mmap
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
@@ -23,6 +24,9 @@ from poolsmith.kernels.layout import Layout
 from poolsmith.torch._private import NATIVE_LIBRARY, suggest_memory_format
 
 _DTYPES: dict[torch.dtype, str] = {getattr(torch, name): name for name in DTYPE_NAMES}
+
+_MAPPED_BYTES = 32 << 20  # glibc maps such a block afresh each time
+_MADV_HUGEPAGE = 14
 
 # `Tensor.numpy` would mark a tensor as never to be resized, and has no bfloat16.
 _memory_at: Any = (ctypes.c_char * sys.maxsize).from_address
@@ -71,6 +75,9 @@ class TensorLaunch:
         self._run = kernels.prepare(operation, sources, targets, fresh=True)
         self._launch = None if unread else launch_of(self._run)
         self._may_share = self._launch is None or self._launch.may_share
+        self._is_large = (
+            sys.platform == "linux" and outputs[0].is_cpu and outputs[0].nbytes >= _MAPPED_BYTES
+        )
         # Naming a dtype is a fifth of the time that allocating takes.
         self._alike = (
             self._outputs[0][:2] if [y.dtype for y in outputs] == [inputs[0].dtype] else ()
@@ -82,6 +89,9 @@ class TensorLaunch:
             outputs = [new(*self._alike)]
         else:
             outputs = [new(shape, strides, dtype=dtype) for shape, strides, dtype in self._outputs]
+        if self._is_large:
+            for output in outputs:
+                _ask_for_huge_pages(output)
         run: Callable[..., object]
         arrays: Iterator[Any]
         if self._launch:
@@ -113,6 +123,13 @@ def _address(tensor: Tensor) -> int:
     if not (address := tensor.data_ptr()) and tensor.numel():
         raise RuntimeError("the tensor has elements, but its storage has been freed")
     return address
+
+
+def _ask_for_huge_pages(tensor: Tensor) -> None:
+    """As NumPy does: faults on small pages take longer than a pool. A refusal is harmless."""
+    start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+    length = ctypes.c_size_t(tensor.nbytes - 2 * mmap.PAGESIZE)
+    ctypes.CDLL(None).madvise(ctypes.c_void_p(start), length, _MADV_HUGEPAGE)
 
 
 def _cpu_view(tensor: Tensor, layout: Layout) -> Array:

@@ -5,7 +5,9 @@ The rule reads the arguments and the layout, and never a clock, so a call always
 
 import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -16,8 +18,9 @@ HALVES = (torch.float16, torch.bfloat16)
 
 # What PyTorch's scalar loops get through in that time, in taps.
 _TAPS, _TAPS_WITH_GRADIENT, _TAPS_WITH_PLANNING = 2_500, 16_000, 150_000
-_LANES, _LANES_WITH_GRADIENT = 16, 24  # how many times more its channels-last loops get through
-_ANY_WINDOW = 200  # cells: reading the window would be a large part of its time
+# How many times more its channels-last loops get through, at most.
+_LANES_OF_MAXIMA, _LANES_WITH_GRADIENT, _LANES = 16, 24, 64
+_ANY_WINDOW = 600  # cells: reading the window would be a large part of its time
 _LONG_OVERLAP = 8
 _LEAST_MEAN = 1 << 18  # cells
 
@@ -29,49 +32,76 @@ def rule_for(name: str) -> Callable[[Tensor, Sequence[Any], dict[str, Any]], boo
         return lambda *_: False
     if family == "fractional_max_pool":
         return lambda x, *_: LEAVES_CALLS and x.numel() < _TAPS_WITH_PLANNING // 2
-    size_name = "output_size" if family.startswith("adaptive") else "kernel_size"
-    estimate = functools.partial(_taps_per_cell, family, rank)
-    remembered = functools.lru_cache(256)(estimate)
+    decide, unpools = functools.partial(_is_theirs, family, rank), family == "max_unpool"
+    remembered = functools.lru_cache(256)(decide)
 
     def is_theirs(x: Tensor, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         if not LEAVES_CALLS or (rank == 3 and x.dtype in HALVES):  # it lacks those averages
             return False
-        if (cells := x.numel()) < _ANY_WINDOW:
+        if x.numel() < _ANY_WINDOW:
             return True
         learns = x.requires_grad and is_grad_enabled()
-        least = _TAPS_WITH_GRADIENT if learns else _TAPS
-        if family == "max_unpool":
-            return cells < least
-        size = args[1] if len(args) > 1 else kwargs.get(size_name)
-        stride = args[2] if len(args) > 2 else kwargs.get("stride")
+        if unpools:
+            return x.numel() < (_TAPS_WITH_GRADIENT if learns else _TAPS)
         try:
-            overlap = remembered(size, stride)
-        except TypeError:  # a list
-            overlap = estimate(size, stride)
-        if x.is_contiguous() or x.dim() != rank + 2 or x.stride(1) != 1:
-            return cells * overlap < least
-        if family == "adaptive_max_pool" and learns:  # its search for indices is the quicker
-            return True
-        if rank == 1 and (learns or family != "max_pool"):  # ours would transpose the signal
-            return overlap < _LONG_OVERLAP
-        lanes = _LANES_WITH_GRADIENT if learns else _LANES
-        return cells * overlap < least * min(x.size(1), lanes)
+            return remembered(x.shape, x.stride(), x.dtype, learns, *args[1:4], **kwargs)
+        except TypeError:  # a list, or arguments that PyTorch refuses too
+            with suppress(TypeError):
+                return decide(x.shape, x.stride(), x.dtype, learns, *args[1:4], **kwargs)
+        return False
 
     return is_theirs
 
 
-def _taps_per_cell(family: str, rank: int, size: Any, stride: Any) -> float:
+def _is_theirs(
+    family: str,
+    rank: int,
+    shape: Sequence[int],
+    strides: Sequence[int],
+    dtype: torch.dtype,
+    learns: bool,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> bool:
+    cells, adapts = math.prod(shape), family.startswith("adaptive")
     try:
-        if family.startswith("adaptive"):  # a large output may have more windows than x has cells
-            return max(_volume(size, rank) / 4**rank, 1)
-        return _volume(size, rank) / _volume(stride or size, rank)
-    except (TypeError, ValueError, ArithmeticError, RuntimeError):
-        return 1
+        per_plane = (_outputs if adapts else _taps)(shape[-rank:], *args, **kwargs)
+    except (ValueError, ArithmeticError):
+        return False
+    count = math.prod(shape[:-rank]) * per_plane
+    channels = strides[-1] if len(shape) == rank + 2 and strides[1] == 1 else 1
+    taps, least = max(cells, count) if adapts else count, _TAPS_WITH_GRADIENT if learns else _TAPS
+    if family == "adaptive_avg_pool" and per_plane == 1 and not learns and dtype not in HALVES:
+        return cells < 4 * _LEAST_MEAN  # that is a sum, which waits for memory as ours does
+    if channels <= 1:
+        # Adaptive windows cost it more to start than to read.
+        return (cells / 10 + 4 * count if adapts and learns else taps) < least
+    if family == "adaptive_max_pool" and learns:
+        return True  # its search for indices is the quicker
+    if rank == 1 and (learns or family != "max_pool") and taps < _LONG_OVERLAP * cells:
+        return True  # ours would transpose the signal
+    lanes = _LANES_WITH_GRADIENT if learns else _LANES_OF_MAXIMA if family == "max_pool" else _LANES
+    return taps < least * min(channels, lanes)
 
 
-def _volume(lengths: Any, rank: int) -> float:
-    each = lengths if isinstance(lengths, tuple | list) else [lengths]
-    return float(math.prod(each)) ** (rank if len(each) == 1 else 1)
+def _taps(
+    plane: Sequence[int], /, kernel_size: Any, stride: Any = None, padding: Any = 0, **_: Any
+) -> int:
+    axes = (_each(value, plane) for value in (kernel_size, stride or kernel_size, padding))
+    return int(
+        math.prod(k * ((n + 2 * p - k) // s + 1) for n, k, s, p in zip(plane, *axes, strict=True))
+    )
+
+
+def _outputs(plane: Sequence[int], /, output_size: Any, *_: Any, **__: Any) -> int:
+    return math.prod(count or n for n, count in zip(plane, _each(output_size, plane), strict=True))
+
+
+def _each(value: Any, plane: Sequence[int]) -> list[int]:
+    """Each entry as an integer, with 0 for None."""
+    entries = value if isinstance(value, tuple | list) else [value]
+    return [operator.index(entry or 0) for entry in entries] * (len(plane) // len(entries))
 
 
 def repays_planning(x: Tensor, kernel: Sequence[int], counts: Sequence[int]) -> bool:
