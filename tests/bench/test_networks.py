@@ -16,6 +16,7 @@ def small(monkeypatch):
         return nn.Sequential(nn.Conv2d(1, 8, 1), nn.ReLU(), nn.MaxPool2d(2))
 
     monkeypatch.setitem(architectures.NETWORKS, "small", (make, (1, 1, 8, 8)))
+    monkeypatch.setattr("poolsmith.torch._ops.worth.LEAVES_CALLS", False)
 
 
 def run(*names):

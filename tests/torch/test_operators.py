@@ -65,6 +65,12 @@ def test_opcheck_passes_on_every_operator():
                 (grad,) = torch.autograd.grad(y.square().sum(), x, create_graph=True)
                 grad.sum().backward()
             samples.update(recorded.calls)
+    x, boxes = torch.randn(1, 2, 6, 6), torch.tensor([[0, 1, 0.5, 5, 4]])
+    for pool in (functional.roi_align, functional.roi_pool):
+        with Recorded() as recorded:
+            pool(x, boxes, 2)
+            pool(x.clone().requires_grad_(), boxes, 2).sum().backward()
+        samples.update(recorded.calls)
     registered = {n for n in torch._C._dispatch_get_all_op_names() if n.startswith("poolsmith::")}
     assert {op.name() for op in samples} == registered
     for op, (x, *others) in samples.items():
