@@ -171,9 +171,9 @@ def test_a_size_that_the_model_cannot_take_is_refused(tmp_path):
     ("dtype", "value", "pads", "folds"),
     [
         ("float32", -np.inf, (1, 1), True),
-        ("int8", -128, (1, 1), True),
+        ("int8", -128, (1, 1), False),
         ("float32", 0, (1, 1), False),
-        ("int8", -128, (2, 0), False),
+        ("float32", -np.inf, (2, 0), False),
     ],
 )
 def test_a_pad_that_is_same_padding_is_folded_into_a_maximum(

@@ -11,7 +11,6 @@ from ai_edge_litert import schema_py_generated as schema
 from poolsmith.core.dtypes import Array
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.quant import Quant
-from poolsmith.core.reductions import least
 from poolsmith.core.windows import same_pads
 from poolsmith.models.pool_node import DynamicShape, PoolNode, as_reduction, sizes
 from poolsmith.models.tflite.flatbuffer import builtin_code, names, text
@@ -71,7 +70,10 @@ def _padders(model: Any, subgraph: Any) -> Iterator[Any]:
 
 
 def _with_pad(model: Any, found: Located, pad: Any) -> Located:
-    """A maximum can say the Pad ahead of it if that is SAME padding, with the lowest value."""
+    """A maximum can say the Pad ahead of it if that is SAME padding with -inf.
+
+    A Pad of codes stays: it is past calibration, and rewrites for the Ethos-U write such Pads.
+    """
     node, given = found.node, found.node.attributes
     x, *operands = (found.subgraph.tensors[number] for number in pad.inputs)
     pairs, value = (*(_constant(model, tensor) for tensor in operands), None)[:2]
@@ -86,12 +88,9 @@ def _with_pad(model: Any, found: Located, pad: Any) -> Located:
         return found
     same = [same_pads(n or 0, *w, 1) for n, w in zip(shape[1:3], windows, strict=True)]
     other = replace(node, name="", scope="", attributes={**given, "padding": "SAME"}, shape=shape)
-    other = _quantised(other, x, found.subgraph.tensors[found.op.outputs[0]])
-    says = pairs.tolist() == [0, 0, *same[0], *same[1], 0, 0] and other.quants == node.quants
-    if not (says and value.tolist() == [least(value.dtype)]):
+    if pairs.tolist() != [0, 0, *same[0], *same[1], 0, 0] or value.tolist() != [-np.inf]:
         return found
-    node = replace(node, folded=other, after_infinity=value.dtype.kind == "f")
-    return found._replace(node=node, pad=pad)
+    return found._replace(node=replace(node, folded=other, after_infinity=True), pad=pad)
 
 
 def _constant(model: Any, tensor: Any) -> Array | None:
