@@ -7,9 +7,10 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import poolsmith as ps
-from poolsmith.core.dtypes import is_float
+from poolsmith.core.dtypes import finite_range, is_float
 from poolsmith.kernels.cpu.direct.histograms import Histograms
 from poolsmith.kernels.cpu.direct.kernel import DirectKernel
+from poolsmith.kernels.cpu.direct.running import RunningSums
 from poolsmith.kernels.cpu.runtime import launch
 from poolsmith.kernels.cpu.runtime.launch import Launch
 from tests.kernels.cases import (
@@ -224,6 +225,72 @@ def test_blocks_are_read_in_place(seed, vary, combiners):
     for cells in (np.nan_to_num(x, posinf=1, neginf=1), x):
         assert_same(op(cells), op.reference(cells), name == "mode", op)
     assert "in place" in combiners
+
+
+def boxes(seed):
+    rng = np.random.default_rng(seed)
+    kernel, mode = (
+        rng.integers(7, pick(rng, 17, 17, 60), 2).tolist(),
+        pick(rng, None, None, *PAD_MODES),
+    )
+    shape, dtype = (
+        (*rng.integers(64, 200, 2), pick(rng, 1, 1, 2)),
+        pick(rng, "u1", "u1", "i1", "u2", "i2", "i4", "u4"),
+    )
+    x = random_values(rng, shape, np.dtype(dtype))
+    x[: shape[0] // 2] = pick(rng, *finite_range(x.dtype), 0)
+    name, rest = pick(
+        rng,
+        ("sum", {}),
+        ("avg", {}),
+        ("avg", {}),
+        ("avg", {"dtype": "float32"}),
+        ("avg", {"divisor": 6}),
+    )
+    where = {
+        "kernel": kernel,
+        "stride": 1,
+        "padding": pick(rng, "same", "causal", 0, 3),
+        "axis": (0, 1),
+    }
+    check(rng, f"{name}_pool", x, where | rest | {"pad_mode": mode}, "dtype" not in rest)
+
+
+@pytest.mark.parametrize("seed", range(15))
+def test_boxes_of_integers_take_running_sums(seed, vary, combiners):
+    vary(seed)
+    boxes(seed)
+    assert RunningSums in combiners
+
+
+def mirrors(seed):
+    rng = np.random.default_rng(seed)
+    shape, where = geometry(rng, dilations=(1,), far=False)
+    x, name = (
+        random_values(rng, shape, pick(rng, *NUMBERS)),
+        pick(rng, "max", "avg", "avg", "median"),
+    )
+    op = ps.operator("array", f"{name}_pool", **where, pad_mode=pick(rng, None, *PAD_MODES))
+    op = pick(rng, op, op, op, ps.operator("array", "global_avg_pool", axis=where["axis"]))
+    view = np.flip(fenced(x, seed % 2), pick(rng, -1, -2, (-2, -1), None))
+    assert_same(op(view), op.reference(view), not is_float(x.dtype), (op, view.shape, view.strides))
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_reversed_views(seed, vary):
+    vary(seed)
+    mirrors(seed)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+@pytest.mark.parametrize("text", ["avg_pool(2)", "avg_pool(3, 1, 'same')", "sum_pool(9, 1)"])
+def test_small_64_bit_totals_beside_large_ones(text, dtype):
+    rng, op = np.random.default_rng(0), ps.parse(text)
+    x = (
+        rng.integers(*finite_range(np.dtype(dtype)), (64, 80), dtype)
+        >> np.arange(64, dtype=dtype)[:, None]
+    )
+    np.testing.assert_array_equal(op(x), op.reference(x))
 
 
 @pytest.fixture

@@ -8,8 +8,9 @@ import numpy as np
 from poolsmith.core.dtypes import DType, finite_range, is_float, working_float
 from poolsmith.core.pool import Pool
 from poolsmith.core.quant import Ties
-from poolsmith.core.reductions import JOINT, LARGER, SMALLER, SUM, Missing, Norm, Reduction
+from poolsmith.core.reductions import JOINT, LARGER, SMALLER, SUM, Mean, Missing, Norm, Reduction
 from poolsmith.kernels.codegen.elements import Element
+from poolsmith.kernels.codegen.halves import MOST_CELLS, Halves
 from poolsmith.kernels.codegen.numerics import SHORT_TOTALS, is_small_integer
 from poolsmith.kernels.codegen.vector import F32, F64, I16, I32, I64, I128, Kind
 
@@ -54,6 +55,10 @@ class Arithmetic(NamedTuple):
     """Results from the first to the second would be stored as missing, and become the third."""
     unfinished: bool = False
     """Whether the partial result is stored as it is."""
+    is_small: bool = False
+    """Whether a float as wide as the total holds it, with two bits to spare."""
+    wide: "Arithmetic | None" = None
+    """For `Halves`: how to finish a total that is not small."""
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
@@ -189,9 +194,28 @@ def _exact_sum(pool: Pool, windows: WindowBounds) -> Arithmetic:
     # A float's quotient is exact while the total leaves it two spare bits.
     elif fixed and reach < 2**22:
         quotient = F32
+    elif fixed and plain and total == I32 and pool.divisor is None and _is_between(pool):
+        quotient = I32
     else:
         quotient = F64 if reach < 2**51 else I128
-    return Arithmetic(pool.reduction, total, quotient, rescales=_rescales(pool))
+    is_small = reach < {I32: 2**22, I64: 2**51}.get(total, 0)
+    return Arithmetic(pool.reduction, total, quotient, rescales=_rescales(pool), is_small=is_small)
+
+
+def in_halves(pool: Pool, chosen: Arithmetic, cells: int) -> Arithmetic:
+    """The same sum or mean of 64-bit integers in vectors, if nothing else is asked of it."""
+    plain = pool.result_type == pool.dtype and pool.divisor is None and pool.limits is None
+    if (
+        chosen.total != I128
+        or not plain
+        or chosen.tally
+        or chosen.unfinished
+        or cells > MOST_CELLS
+        or pool.dtype.itemsize < 8
+    ):
+        return chosen
+    halves = Halves(pool.dtype.kind == "i", pool.reduction)
+    return Arithmetic(halves, I64, chosen.quotient and F64, ties=chosen.ties, wide=chosen)
 
 
 def _tallied(pool: Pool, windows: WindowBounds, chosen: Arithmetic, totals: bool) -> Arithmetic:
@@ -212,8 +236,11 @@ def _bounds(pool: Pool, chosen: Arithmetic) -> tuple[float, float] | None:
     if chosen.quotient is None:  # an integer total, which is stored as it is
         (low, high), half = pool.bounds, 2 ** (chosen.total.bits - 1)
         return max(low, -half), min(high, half - 1)
-    if chosen.quotient != I16 or pool.limits is not None or chosen.rescales:
-        return pool.bounds
-    # A mean whose divisor counts every cell lies between its cells.
-    between = all(w.counted[0] <= 0 and w.counted[1] >= w.size for w in pool.windows)
-    return None if between else pool.bounds
+    reduction, stays = pool.reduction, pool.limits is None and not chosen.rescales
+    plain = isinstance(reduction, Mean) and pool.divisor is None and chosen.quotient != I128
+    return None if plain and stays and _is_between(pool) else pool.bounds
+
+
+def _is_between(pool: Pool) -> bool:
+    """A mean whose divisor counts every cell lies between its cells."""
+    return all(w.counted[0] <= 0 and w.counted[1] >= w.size for w in pool.windows)

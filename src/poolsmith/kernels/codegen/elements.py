@@ -14,6 +14,9 @@ class Element(NamedTuple):
     dtype: DType
     dense: bool = True
     """Whether neighbouring lanes are neighbours in memory."""
+    mirror: tuple[int, int, int] | None = None
+    """For lanes that are neighbours in another order: the elements in a pixel, and whether pixels
+    and their channels each run forwards, 1, or backwards, -1. Vectors then start at a pixel."""
 
     @property
     def size(self) -> int:
@@ -25,6 +28,14 @@ class Element(NamedTuple):
             return Kind("f", max(8 * self.size, 32))
         return Kind("i" if self.dtype.kind == "i" else "u", 8 * self.size)
 
+    def offset(self, number: Int, step: Int) -> Int:
+        """The bytes from a row's first element to another. `step` is that of `load`."""
+        if self.mirror is None:
+            return number * step
+        pixel, pixels, channels = self.mirror
+        first = number // pixel * pixel
+        return (first * pixels + (number - first) * channels) * self.size
+
     def load(
         self, code: Code, address: Int, lanes: int = 1, step: Int = 0, count: "Int | None" = None
     ) -> Value:
@@ -34,6 +45,13 @@ class Element(NamedTuple):
             raw = ragged.load_first(code, address, stored, lanes, count)
         elif self.dense:
             raw = code.load(address, stored, lanes)
+        elif self.mirror:
+            pixel, pixels, channels = self.mirror
+            places = [n // pixel * pixel * pixels + n % pixel * channels for n in range(lanes)]
+            first, held = min(places), max(places) - min(places) + 1
+            raw = code.load(address + first * self.size, stored, held).pick(
+                [n - first for n in places]
+            )
         else:
             raw = join([code.load(address + step * lane, stored) for lane in range(lanes)])
         if not self.dtype.isnative:
@@ -73,6 +91,16 @@ class Element(NamedTuple):
     def _stored_kind(self) -> Kind:
         as_is = self.dtype.isnative and not self._is_half()
         return self.kind if as_is else Kind("u", 8 * self.size)
+
+
+def mirror_of(
+    size: int, stride: int, pixel: int = 1, channel_stride: int = 0
+) -> tuple[int, int, int] | None:
+    """As `Element` has it, for a row with these strides in bytes."""
+    channels = channel_stride // size if pixel > 1 else 1
+    if abs(stride) != pixel * size or abs(channels) != 1 or min(stride, channels) > 0:
+        return None
+    return pixel, stride // abs(stride), channels
 
 
 def _ends_early(lanes: int, count: Int) -> bool:

@@ -22,6 +22,7 @@ from poolsmith.kernels.codegen.vector import (
     Operand,
     Value,
     clamp,
+    constant,
     known,
     larger,
     select,
@@ -139,7 +140,7 @@ def short_divisor(divisor: Value) -> State:
 
 def divide_short(total: Value, prepared: State, ties: Ties) -> Value:
     """The nearest integer to a quotient, in 16-bit lanes throughout."""
-    divisor, inverse, half, can_tie = prepared
+    divisor, inverse, *_ = prepared
     if divisor.number is not None and divisor.number < 128 and divisor.number % 2:
         # Nothing ties. The lift makes every total positive, and changes no quotient's low byte.
         lift = -(-SHORT_TOTALS // (256 * divisor.number)) * 256
@@ -151,9 +152,37 @@ def divide_short(total: Value, prepared: State, ties: Ties) -> Value:
         return (total + divisor.number // 2 - down) >> shift
     # The estimate is the floor of a value within 1/4 of the quotient: the answer, or one less.
     estimate = ((total << 2).cast(I32) * inverse.spread(total.lanes).cast(I32) >> 16).cast(I16)
-    tie_goes_up = {"even": estimate, "away": ~(total >> 15), "up": total.like(1)}[ties]
+    return _corrected(estimate, total, prepared, ties)
+
+
+def long_divisor(divisor: Value) -> State:
+    """As `short_divisor`, for `divide_long`."""
+    return divisor, 1 / larger(divisor, 1).cast(F32), divisor >> 1, ~divisor & 1
+
+
+def divide_long(total: Value, prepared: State, ties: Ties, is_small: bool) -> Value:
+    """The nearest integer to a quotient under 2**17, in 32-bit lanes throughout."""
+    real, known_divisor = total.cast(F32), prepared[0].number or 0
+    if is_small and known_divisor % 2:  # nothing is so near a tie that the inverse's error counts
+        return round_to_integer(real * (1 / known_divisor), "even", I32)
+    estimate = round_to_integer(real.intrinsic("fmuladd", prepared[1], -0.25), "even", I32)
+    return _corrected(estimate, total, prepared, ties)
+
+
+def _corrected(estimate: Value, total: Value, prepared: State, ties: Ties) -> Value:
+    """From the nearest integer to a quotient, or one less."""
+    divisor, _, half, can_tie = prepared
+    tie_goes_up = {"even": estimate, "away": ~(total >> total.kind.bits - 1), "up": total.like(1)}[
+        ties
+    ]
     too_low = total - estimate * divisor + (tie_goes_up & can_tie) > half
-    return estimate + too_low.cast(I16)
+    return estimate + too_low.cast(total.kind)
+
+
+def small_as_float(total: Value) -> Value:
+    """For 64-bit lanes under 2**51, which few processors can convert."""
+    shifter = constant(total.builder, F64, [_shifter(F64)] * total.lanes)
+    return (total + shifter.bits_as(I64)).bits_as(F64) - shifter
 
 
 def divide_wide(code: Code, total: Value, divisor: Value, ties: Ties) -> Value:

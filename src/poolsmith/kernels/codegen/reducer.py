@@ -1,14 +1,14 @@
 """A reduction's algebra as generated code: lift a cell, merge partial results, finish a window."""
 
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import cached_property, reduce
 from itertools import cycle
 from typing import Any
 
 import numpy as np
 
 from poolsmith.core.reductions import LARGER, SUM, Maths, Merge
-from poolsmith.kernels.codegen import missing, numerics
+from poolsmith.kernels.codegen import halves, missing, numerics
 from poolsmith.kernels.codegen.arithmetic import Arithmetic
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.vector import (
@@ -187,7 +187,8 @@ class Reducer:
         if not factors:
             return ()
         product = reduce(Value.__mul__, factors)
-        return numerics.short_divisor(product) if kind == I16 else (product,)
+        prepare = {I16: numerics.short_divisor, I32: numerics.long_divisor}.get(kind)
+        return prepare(product) if prepare else (product,)
 
     def finish(self, partial: State, divisors: State, result: Kind) -> Value:
         """The value to store."""
@@ -209,11 +210,17 @@ class Reducer:
         divisor = divisors[0] if divisors else None
         if self.arithmetic.nans:
             return numerics.mirrored(total + self.arithmetic.nans)
-        if quotient == I16:
-            value = (
-                numerics.divide_short(total, divisors, self.arithmetic.ties) if divisors else total
+        if self.arithmetic.wide:
+            return self._from_halves(total, others[0], divisor)
+        if quotient in (I16, I32):
+            value, ties = total, self.arithmetic.ties
+            if divisors and quotient == I16:
+                value = numerics.divide_short(total, divisors, ties)
+            elif divisors:
+                value = numerics.divide_long(total, divisors, ties, self.arithmetic.is_small)
+            value += (
+                self.code.value(self._output_zero, total.kind) if self.arithmetic.rescales else 0
             )
-            value += self.code.value(self._output_zero, I16) if self.arithmetic.rescales else 0
         elif quotient == I128:
             value = self._wide_mean(total, divisor)
         elif quotient is None:
@@ -227,7 +234,11 @@ class Reducer:
     def _real(self, total: Value, divisor: "Value | None", *others: Value) -> Value:
         assert self.arithmetic.quotient is not None
         reduction, kind = self.reduction.plain, self.arithmetic.quotient
-        value = total.cast(kind)
+        value = (
+            numerics.small_as_float(total)
+            if self.arithmetic.is_small and (total.kind, kind) == (I64, F64)
+            else total.cast(kind)
+        )
         ratio: Value | float = 1
         if self.arithmetic.rescales and value.kind == F64:
             ratio = self.code.value(self._ratio_bits).bits_as(F64)
@@ -238,7 +249,10 @@ class Reducer:
         return real
 
     def _rounded(self, value: Value, result: Kind) -> Value:
-        assert self.arithmetic.bounds is not None
+        if self.arithmetic.bounds is None:
+            return numerics.round_to_integer(
+                value, self.arithmetic.ties, I32 if result.bits < 32 else I64
+            )
         (low, high), ties = self.arithmetic.bounds, self.arithmetic.ties
         if self._is_float:
             value = select(value.is_nan(), 0, value)
@@ -253,6 +267,32 @@ class Reducer:
             rounded += self.code.value(self._output_zero, word)
         clamped: Value = clamp(rounded, low, high)
         return clamped
+
+    def _from_halves(self, wrapped: Value, upper: Value, divisor: "Value | None") -> Value:
+        code, large = self.code, halves.is_large(upper)
+
+        def small() -> State:
+            if divisor is None:
+                return (wrapped,)
+            mean = numerics.small_as_float(wrapped) / divisor
+            return (numerics.round_to_integer(mean, self.arithmetic.ties, I64),)
+
+        def lane_by_lane() -> State:
+            count = code.value(1 if divisor is None else divisor, F64, wrapped.lanes)
+            lanes = ([v.pick([n]) for v in (wrapped, upper, count)] for n in range(wrapped.lanes))
+            routine = code.address_of(self._wide_routine)
+            return (join([code.call(routine, *(v.cast(I64) for v in lane)) for lane in lanes]),)
+
+        return code.branch(large.any() if large.lanes > 1 else large, lane_by_lane, small, False)[0]
+
+    @cached_property
+    def _wide_routine(self) -> Code:
+        assert self.arithmetic.wide is not None
+        code = self.code.routine(3)
+        (wrapped, upper, count), wide = code.arguments, Reducer(code, self.arithmetic.wide)
+        divisors = wide.divisor([count]) if self.arithmetic.quotient else ()
+        code.finish(wide.finish((halves.total(wrapped, upper),), divisors, I64).cast(I64))
+        return code
 
     def _wide_mean(self, total: Value, divisor: "Value | None") -> Value:
         total = total.cast(I128)

@@ -13,7 +13,12 @@ from poolsmith.core.weights import Area, Weighted
 from poolsmith.core.windows import Sliding
 from poolsmith.kernels.codegen.arithmetic import require_offered
 from poolsmith.kernels.cpu.direct.areas import bind_area
-from poolsmith.kernels.cpu.direct.binding import bind_reduction, bind_weighted, suits_spreads
+from poolsmith.kernels.cpu.direct.binding import (
+    bind_reduction,
+    bind_running_sums,
+    bind_weighted,
+    suits_spreads,
+)
 from poolsmith.kernels.cpu.separable.pooling import BoundKernel, bind_windows
 from poolsmith.kernels.layout import Layout
 
@@ -62,6 +67,8 @@ def _bind(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel:
         return bind_reduction(operation, layouts)
     if isinstance(inner.reduction.plain, Variance) and suits_spreads(operation, layouts):
         return bind_reduction(operation, layouts)
+    if inner.dtype.kind in "iub" and (running := bind_running_sums(operation, layouts)):
+        return running
     if not isinstance(operation, Bordered):
         return _bind_separable(inner, layouts)
     if operation.borders[0].mode != "constant":

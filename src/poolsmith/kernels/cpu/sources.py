@@ -84,7 +84,15 @@ def each_piece(
     each_vector(code, low - first, high - first, lanes, lambda at, n: copy(at, first + at, n))
     if edge is None:
         return
-    for number in code.loop(0, length - (high - low)):
-        element = first + number + select(first + number < low, 0, high - low)
-        position = element // pixel
-        copy(element - first, element + (edge.cell(position, size) - position) * pixel, 1)
+    for side in code.loop(0, 2):
+        start, end = (select(side > 0, *pair) for pair in ((high, first), (stop, low)))
+        begin, whole = (start + (pixel - 1)) // pixel, end // pixel
+        for position in code.loop(begin, whole):
+            copy(position * pixel - first, edge.cell(position, size) * pixel, pixel)
+        if pixel == 1:
+            continue
+        head = smaller(begin * pixel, end) - start
+        for number in code.loop(0, end - start - larger(whole - begin, 0) * pixel):
+            element = select(number < head, start + number, whole * pixel + (number - head))
+            position = element // pixel
+            copy(element - first, element + (edge.cell(position, size) - position) * pixel, 1)

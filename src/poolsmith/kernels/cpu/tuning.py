@@ -92,6 +92,8 @@ class Tuning:
     """A tile is at least so many times as long as what it shares with the next."""
     most_staged: int = 56 << 20
     """Bytes of scratch. Beyond them tiles shrink, and then vectors."""
+    least_running: int = 7
+    """The shortest side of a box of integers that takes running sums."""
     area_run: int = 1024
     """Elements of a row that an exact area takes at a time."""
 

@@ -11,7 +11,7 @@ from poolsmith.core.reductions import LARGER
 from poolsmith.kernels.codegen.arithmetic import Arithmetic, WindowBounds, arithmetic_for
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.reducer import Reducer
-from poolsmith.kernels.codegen.vector import F32, I16, I32, I128, Kind, Value, call, select
+from poolsmith.kernels.codegen.vector import F32, F64, I16, I32, I128, Kind, Value, call, select
 from poolsmith.kernels.gpu.machines import AMD, NVIDIA
 
 READER = "the GPU kernels"
@@ -57,6 +57,9 @@ def algebra_for(pool: Pool, last_key: int = 0) -> Algebra:
         raise pool.reduction.refused_by(f"{READER} on {pool.dtype}, whose totals need 128 bits")
     if chosen.nans:
         chosen = chosen._replace(total=F32, nans=0)
+    chosen = chosen._replace(is_small=False)  # a GPU converts any integer
+    if chosen.quotient == I32:
+        chosen = chosen._replace(quotient=F64, bounds=pool.bounds)
     if chosen.quotient == I16:  # without bounds no result can overflow, and LLVM drops this clamp
         chosen = chosen._replace(quotient=F32, bounds=chosen.bounds or (-(2**31), 2**31 - 1))
     if chosen.total.bits < 32 and not chosen.ranks:

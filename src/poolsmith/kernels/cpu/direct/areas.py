@@ -20,7 +20,7 @@ from poolsmith.kernels.codegen.missing import is_absent
 from poolsmith.kernels.codegen.numerics import add_product
 from poolsmith.kernels.codegen.transposes import block_cells, into_lanes, out_of_lanes
 from poolsmith.kernels.codegen.vector import F64, Int, Kind, Value, select, smaller
-from poolsmith.kernels.cpu.direct.axes import Axis, axes_of, is_dense
+from poolsmith.kernels.cpu.direct.axes import Axis, axes_of, elements_of
 from poolsmith.kernels.cpu.direct.kernel import digits
 from poolsmith.kernels.cpu.direct.results import as_result, marked
 from poolsmith.kernels.cpu.direct.weighing import working_kind
@@ -120,7 +120,7 @@ class _Task:
 
             widest = (
                 tuning_for(code.machine).chains * kernel.lanes
-                if kernel.source.dense and kernel.result.dense
+                if (kernel.source.dense or kernel.source.mirror) and kernel.result.dense
                 else 4
             )
             each_vector(code, 0, cells * pixel, widest, down)
@@ -270,7 +270,7 @@ def bind_area(area: Area, layouts: Sequence[Layout], divisor: int | None = None)
         pitch,
         _bits((divisor or area.divisor) * units),
     )
-    cells, results = map(Element, (source.dtype, result.dtype), is_dense(axes[-1], pixel, layouts))
+    cells, results = elements_of(axes[-1], pixel, layouts)
     pooled = tuple(axis.windows is not None for axis in axes)
     kernel = AreaKernel(cells, results, kind, lanes, pixel, pooled, area.missing)
     scratch = 2 * fields * pitch * lanes * max(kind.size, result.dtype.itemsize)

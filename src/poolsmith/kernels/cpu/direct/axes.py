@@ -7,6 +7,7 @@ from poolsmith.core.borders import Border, Bordered
 from poolsmith.core.dtypes import Shape
 from poolsmith.core.pool import Windowed
 from poolsmith.core.windows import Sliding, Windows
+from poolsmith.kernels.codegen.elements import Element, mirror_of
 from poolsmith.kernels.cpu.separable.sizes import N
 from poolsmith.kernels.cpu.sources import Edge
 from poolsmith.kernels.layout import Layout
@@ -109,11 +110,15 @@ def axes_of(
     return [*sorted(outer or [single], key=lambda axis: axis.windows is not None), row], pixel
 
 
-def is_dense(row: Axis, pixel: int, layouts: Sequence[Layout]) -> list[bool]:
-    """For each array, whether the row's elements are neighbours."""
-    return [
-        s == pixel * layout.dtype.itemsize for s, layout in zip(row.strides, layouts, strict=True)
-    ]
+def elements_of(row: Axis, pixel: int, layouts: Sequence[Layout]) -> tuple[Element, Element]:
+    """The input's and the output's, along the row."""
+    (source, cells), (result, outputs) = (
+        (layout.dtype, s) for layout, s in zip(layouts, row.strides, strict=True)
+    )
+    mirror = mirror_of(source.itemsize, cells) if pixel == 1 else None
+    return Element(source, cells == pixel * source.itemsize, mirror), Element(
+        result, outputs == pixel * result.itemsize
+    )
 
 
 def _is_identity(w: Windows) -> bool:

@@ -28,14 +28,18 @@ from poolsmith.kernels.cpu.direct.histograms import Histograms
 from poolsmith.kernels.cpu.direct.kernel import Fill
 from poolsmith.kernels.cpu.direct.plan import Arrangement
 from poolsmith.kernels.cpu.direct.ranks import Ranks
+from poolsmith.kernels.cpu.direct.running import RunningSums
 from poolsmith.kernels.cpu.direct.spreads import WIDEST_PATCH, Spreads
 from poolsmith.kernels.cpu.direct.weighing import WeightedSums, working_kind
+from poolsmith.kernels.cpu.runtime.host import host
 from poolsmith.kernels.cpu.runtime.launch import Launch
 from poolsmith.kernels.cpu.separable.pooling import BoundKernel
+from poolsmith.kernels.cpu.tuning import tuning_for
 from poolsmith.kernels.layout import Layout
 
 _LONGEST_UPRIGHT = 12  # of a lone row's overlap: beyond it, sharing work repays a transposition
 _LEAST_SPLIT = 1 << 18  # taps in all; fewer are not worth a second kernel
+_MOST_RUNNING_CELLS = 1 << 19  # with more, the rows that a tile stages outgrow its scratch
 _LONGEST_NARROW_SUM = 1024
 
 
@@ -58,6 +62,37 @@ def bind_weighted(operation: Windowed, inner: Weighted, layouts: Sequence[Layout
         inner.blank_short_windows(out)
 
     return step
+
+
+def bind_running_sums(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel | None:
+    """If it is a plain sum or mean of integers, over a box that is large enough to gain."""
+    pool, cell, tuning = _pool_of(operation), Element(operation.dtype).kind, tuning_for(host())
+    sides = [
+        w.kernel for w in pool.windows if isinstance(w, Sliding) and w.stride == w.dilation == 1
+    ]
+    if cell.bits == 64 or not pool.reduction.linear or pool.reduction.missing:
+        return None
+    if len(sides) != len(pool.axes) or len(sides) < 2 or not pool.rounding.keeps_codes:
+        return None
+    if pool.rounding.reciprocal or math.prod(sides) > _MOST_RUNNING_CELLS:
+        return None
+    arranged, sums = Arrangement.of(operation, layouts, cell, math.inf), RunningSums.of(pool)
+    staging, (*_, down, row) = arranged.staging, arranged.axes
+    pixel_fits = staging.pixel * sums.total.bits <= arranged.machine.vector_bits
+    large = min(form.kernel for form in staging.forms[-2:]) >= tuning.least_running
+    if not (
+        large and pixel_fits and staging.slabs == 1 and row.count * staging.pixel >= staging.lanes
+    ):
+        return None
+    launch = arranged.launch(sums, _fill(operation), 8, 2 * (sums.divisor is None))
+    if sums.divisor is not None:
+        return launch
+    # With room for the blocks that run past the last output.
+    pairs = (down.windows, 1), (row.windows, staging.pixel)
+    tables = [
+        np.append(w.divisors().repeat(n), [1] * 64).clip(1).astype("int32") for w, n in pairs if w
+    ]
+    return lambda x, out: launch(x, out, *tables)
 
 
 def suits_spreads(operation: Windowed, layouts: Sequence[Layout]) -> bool:

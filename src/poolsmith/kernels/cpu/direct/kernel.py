@@ -161,7 +161,7 @@ class _Task:
 
         code.branch(high - low < length, pad, likely=False)
         edge = self._staging.forms[-1].edge
-        width = _COPIED * lanes if source.dense else min(lanes, 4)
+        width = _COPIED * lanes if source.dense or source.mirror else min(lanes, 4)
         each_piece(code, edge, first + low, high - low, extent.size, self._pixel, width, copy)
 
     def _filled(self, lanes: int) -> State:
@@ -238,6 +238,7 @@ class _Upright(_Task):
                 rows,
                 larger(length, staging.step * block.vectors),
                 self._ahead(outputs, first, height),
+                outputs[-2:],
             )
         )
 

@@ -7,10 +7,9 @@ from typing import NamedTuple
 from poolsmith.core.borders import Bordered
 from poolsmith.core.pool import Windowed
 from poolsmith.core.windows import Sliding, ceil_div
-from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.machine import Machine
 from poolsmith.kernels.codegen.vector import Kind
-from poolsmith.kernels.cpu.direct.axes import Axis, axes_of, is_dense
+from poolsmith.kernels.cpu.direct.axes import Axis, axes_of, elements_of
 from poolsmith.kernels.cpu.direct.kernel import DirectKernel, DirectSizes, Fill
 from poolsmith.kernels.cpu.direct.ranks import Ranks
 from poolsmith.kernels.cpu.direct.spreads import Spreads
@@ -67,16 +66,17 @@ class Arrangement(NamedTuple):
         blocks = all(w.kernel == w.stride == w.span and w.before == 0 >= w.after for w in windows)
         bordered = any(axis.border for axis in self.axes)
         whole = staging.step == staging.lanes <= row.count * staging.pixel and staging.lanes > 1
-        dense = all(is_dense(row, staging.pixel, self.layouts)) and not staging.transposed
+        dense = (
+            all(e.dense for e in elements_of(row, staging.pixel, self.layouts))
+            and not staging.transposed
+        )
         suits = blocks and whole and dense and not bordered and combiner.takes_rows(staging)
         return self._replace(staging=staging._replace(in_place=suits))
 
     def launch(self, combiner: Combiner, fill: Fill, cost: float, tables: int = 0) -> Launch:
         """`cost` is about the operations for each output."""
-        staging, elements = self.staging, [layout.dtype for layout in self.layouts]
-        source, result = map(
-            Element, elements, is_dense(self.axes[-1], staging.pixel, self.layouts)
-        )
+        staging = self.staging
+        source, result = elements_of(self.axes[-1], staging.pixel, self.layouts)
         for times in _SHRINKINGS:
             kernel = DirectKernel(
                 self._tiled(combiner, *times), combiner, source, result, fill, tables
@@ -113,7 +113,11 @@ class Arrangement(NamedTuple):
         staging = staging._replace(
             lanes=max(staging.lanes // fewer_lanes, 1 << (whole_pixel - 1).bit_length())
         )
-        form, row, (group, abreast) = staging.form, staging.forms[-1], combiner.block(staging)
+        form, row, (group, abreast, long_row) = (
+            staging.form,
+            staging.forms[-1],
+            combiner.block(staging),
+        )
         vector = staging.lanes * sum(kind.size for kind in combiner.kinds)
         overlap = (form.span - 1) // form.stride
         if staging.transposed:
@@ -139,7 +143,7 @@ class Arrangement(NamedTuple):
         vectors = max(
             max(1 << vectors.bit_length() >> 1, 4, tuning.staged_overlaps * halo) // smaller, 1
         )
-        vectors = ceil_div(vectors, abreast) * abreast
+        vectors = ceil_div(max(vectors, long_row // staging.step // smaller), abreast) * abreast
         return staging._replace(columns=ceil_div(vectors * staging.step, staging.pixel))
 
 

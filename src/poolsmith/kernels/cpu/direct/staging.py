@@ -29,6 +29,8 @@ class Block(NamedTuple):
 
     rows: int
     vectors: int = 1
+    row: int = 0
+    """The elements that a tile's row should have, even if the cache cannot hold its window."""
 
 
 class Staging(NamedTuple):

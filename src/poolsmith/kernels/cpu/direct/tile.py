@@ -79,6 +79,8 @@ class Sink(NamedTuple):
     """The elements of a row. It has room for whole blocks, and so have the rows."""
     ahead: Callable[[Int, Int, int], None] = lambda row, column, lanes: None
     """Asks for the cells that the next tile will read at this place."""
+    corner: Sequence[Int] = ()
+    """Of an upright tile: its first output, down the rows and along them."""
 
 
 class Tile:
@@ -98,6 +100,7 @@ class Tile:
         self.planes = [scratch + place for place in places.planes]
         self.own, self.tuning = scratch + places.own, tuning_for(code.machine)
         self._sink, self.length, self._vectors = sink, sink.length, combiner.block(staging).vectors
+        self.corner = sink.corner
         self.spacing = 1 if staging.transposed else staging.forms[-1].stride
         """Staged pixels from one lane's window to the next."""
 

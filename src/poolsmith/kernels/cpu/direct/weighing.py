@@ -91,7 +91,7 @@ class WeightedSums(NamedTuple):
 
     def emit(self, tile: Tile) -> None:
         code, staging, size, lanes = tile.code, tile.staging, self.kind.size, tile.lanes
-        form, (rows, abreast) = staging.form, self.block(staging)
+        form, (rows, abreast, _) = staging.form, self.block(staging)
         down = _Taps(
             staging.slabs, range(0, form.span * staging.pitch, form.dilation * staging.pitch)
         )

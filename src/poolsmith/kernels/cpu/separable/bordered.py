@@ -2,6 +2,8 @@
 
 from functools import cached_property
 
+import numpy as np
+
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.vector import Int, Kind, Value, every, join
@@ -67,10 +69,12 @@ class BorderedRow:
     @cached_property
     def _copier(self) -> Code:
         code, kind = self._code.routine(6), Kind("u", 8 * self._element.size)
+        bits = self._element._replace(dtype=np.dtype(f"u{kind.size}"))
         target, row, step, first, length, size = code.arguments
 
         def copy(offset: Int, element: Int, lanes: int) -> None:
-            code.store(target + offset * kind.size, code.load(row + element * step, kind, lanes))
+            cells = bits.load(code, row + bits.offset(element, step), lanes, step)
+            code.store(target + offset * kind.size, cells)
 
         lanes = _COPIED_BYTES // kind.size if self._element.dense else 1
         each_piece(code, self._edge, first, length, size, self._pixel, lanes, copy)

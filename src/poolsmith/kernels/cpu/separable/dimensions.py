@@ -151,7 +151,15 @@ def dimensions(
 
 
 def _interleaved(row: Dim, channels: Dim, sizes: Shape) -> bool:
-    return channels.strides == sizes and all(is_dense(row, channels.size, sizes))
+    """The input's pixels, or its channels, may run backwards."""
+    outputs = channels.strides[1:] == sizes[1:] and all(is_dense(row, channels.size, sizes)[1:])
+    pixels = row.size == 1 or abs(row.strides[0]) == channels.size * sizes[0]
+    return (
+        outputs
+        and pixels
+        and abs(channels.strides[0]) == sizes[0]
+        and (row.size > 1 or channels.strides[0] > 0)
+    )
 
 
 def is_dense(row: Dim, pixel: int, sizes: Shape) -> list[bool]:

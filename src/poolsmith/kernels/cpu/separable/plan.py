@@ -12,8 +12,8 @@ from poolsmith.core.borders import Border
 from poolsmith.core.dtypes import Array, DType
 from poolsmith.core.pool import Pool
 from poolsmith.core.windows import Sliding
-from poolsmith.kernels.codegen.arithmetic import Arithmetic, WindowBounds, arithmetic_for
-from poolsmith.kernels.codegen.elements import Element
+from poolsmith.kernels.codegen.arithmetic import Arithmetic, WindowBounds, arithmetic_for, in_halves
+from poolsmith.kernels.codegen.elements import Element, mirror_of
 from poolsmith.kernels.codegen.machine import Machine
 from poolsmith.kernels.codegen.vector import F32, I128, Kind
 from poolsmith.kernels.cpu.runtime.launch import Work
@@ -52,11 +52,16 @@ def plan(
     tuning = tuning_for(machine)
     dims, pixel = dimensions(pool, layouts, scales is not None, tuning, borders)
     forms, divisor = _forms(pool, dims, tuning)
-    arithmetic = arithmetic_for(pool, _bounds(dims, forms), totals=totals)
+    bounds = _bounds(dims, forms)
+    arithmetic = in_halves(pool, arithmetic_for(pool, bounds, totals=totals), bounds.cells)
     dense = is_dense(dims[-1], pixel.size, tuple([layout.dtype.itemsize for layout in layouts]))
+    mirror = dims[-1].size > 1 and mirror_of(
+        layouts[0].dtype.itemsize, dims[-1].strides[0], pixel.size, pixel.strides[0]
+    )
+    dense[0] &= not mirror
     dtypes, scaled = tuple([layout.dtype for layout in layouts]), scales is not None
     elements, traits, size = _typed(
-        arithmetic, dtypes, tuple(dense), pixel.size, scaled, machine, tuning
+        arithmetic, dtypes, tuple(dense), mirror or None, pixel.size, scaled, machine, tuning
     )
     factors, starts, ones = _factors(dims, pixel.size, scales, arithmetic.total)
     extents = tuple(map(Dim.extent, dims, starts))
@@ -98,6 +103,7 @@ def _typed(
     arithmetic: Arithmetic,
     dtypes: tuple[DType, ...],
     dense: tuple[bool, ...],
+    mirror: tuple[int, int, int] | None,
     pixel: int,
     scaled: bool,
     machine: Machine,
@@ -106,7 +112,7 @@ def _typed(
     """What does not change with the sizes: elements, traits and the bytes of a partial result."""
     if arithmetic.nans:
         dtypes = tuple(np.dtype(np.int16).newbyteorder(dtype.byteorder) for dtype in dtypes)
-    elements = tuple(map(Element, dtypes, dense))
+    elements = (Element(dtypes[0], dense[0], mirror), *map(Element, dtypes[1:], dense[1:]))
     lanes = max(machine.vector_bits // arithmetic.total.bits, 1)
     if I128 in (arithmetic.total, arithmetic.quotient):
         lanes = 1

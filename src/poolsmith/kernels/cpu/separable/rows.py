@@ -89,6 +89,8 @@ class Tile:
         for position, axis in zip(at, self.axes, strict=False):
             address += (position if number else axis.cell(position)) * axis.extent.strides[number]
         element = self.recipe.elements[number]
+        if element.mirror:
+            return address, element.mirror[1] * element.size
         return address, element.size if element.dense else self.row.extent.strides[number]
 
     def load(self, place: Int, lanes: int) -> State:
@@ -152,7 +154,7 @@ class Input:
                 cells = self._bordered.load(address, step, position, lanes, count, inside)
             else:
                 cells = element.load(tile.code, address + position * step, lanes, step, count)
-            if prefetches and element.dense and tile.ahead:
+            if prefetches and (element.dense or element.mirror) and tile.ahead:
                 start = position * step * prefetches
                 first = -start % LINE if isinstance(start, int) else 0  # once for each line
                 for line in range(first, lanes * element.size * prefetches, LINE):

@@ -88,11 +88,14 @@ class Room(NamedTuple):
     dense: bool
     may_mask: bool
     """Whether a vector may be longer than its run."""
+    mirrored: bool = False
+    """Whether it reads neighbours in another order, which takes vectors of whole pixels."""
 
     @property
     def lanes(self) -> int:
         """The most that a vector may have, without a mask."""
-        return self.shortest if self.dense else min(self.shortest, self.traits.tuning.strided_lanes)
+        whole = self.dense or self.mirrored
+        return self.shortest if whole else min(self.shortest, self.traits.tuning.strided_lanes)
 
 
 @dataclass(frozen=True)

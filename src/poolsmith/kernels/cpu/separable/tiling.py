@@ -146,7 +146,10 @@ def fitted(
             not writes or machine.masks_stores
         )
         shortest = outputs if len(forms) - 1 in stage.dims else cells * traits.pixel
-        room = Room(traits, shortest, tile * traits.pixel, dense, may_mask and dense and masks)
+        mirrored = reads and elements[0].mirror is not None
+        room = Room(
+            traits, shortest, tile * traits.pixel, dense, may_mask and dense and masks, mirrored
+        )
         result.append(stage.fitted(room, forms))
     return result
 

@@ -32,6 +32,9 @@ class DownPivot(Pivoted):
         return (kernel - 1) // pace + 1
 
     def fitted(self, room: Room, forms: Sequence[Form]) -> Self:
+        few = room.shortest == room.tile <= 2 * self.pixels and room.dense
+        if few and not forms[-1].pooled:  # a table's columns, in one visit to each row
+            return self.with_pixels(room.shortest)
         return super().fitted(room, forms).with_chains(room)
 
     def least_outputs(self, number: int, draft: TileDraft, least: int) -> int:

@@ -13,7 +13,7 @@ from poolsmith.kernels.cpu.separable.dimensions import Dim
 from poolsmith.kernels.cpu.separable.passes import Pass
 from poolsmith.kernels.cpu.separable.rows import RowReader, RowWriter
 from poolsmith.kernels.cpu.separable.sizes import Form
-from poolsmith.kernels.cpu.separable.stage import Room, Stage
+from poolsmith.kernels.cpu.separable.stage import Room, Stage, power_of_two
 from poolsmith.kernels.cpu.tuning import Tuning
 
 _UNBLOCKED_SUM = 64  # terms that `Reducer.over` adds in one run
@@ -39,6 +39,11 @@ class DownPlain(Stage):
         return replace(self, dims=(*self.dims, number)) if joins else None
 
     def fitted(self, room: Room, forms: Sequence[Form]) -> Self:
+        if room.mirrored:
+            pixel = room.traits.pixel
+            return self.with_pixels(
+                pixel * power_of_two(min(room.shortest // pixel, 2 * self.pixels))
+            )
         stage = self.masked_or_narrowed(room)
         return stage if all(forms[n].kernel for n in self.dims) else stage.with_chains(room)
 
