@@ -7,7 +7,9 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
 
+# Bytecode comes first: hundreds of child processes import the package, and may not write any.
 test: $(VENV)/.dev
+	$(BIN)/python -m compileall -q src
 	$(BIN)/pytest -q -n 2 --ignore-glob="tests/vendors/test_cv18xx_*"
 
 # Seeded tests keep to their first few seeds, and whatever imports a large framework is skipped.

@@ -65,6 +65,8 @@ CASES = [
     Case("avg_pool(5, 1, 'same', pad_mode='reflect')", gradient=True),
     Case("median_pool(3, 1, 1, pad_mode='edge')"),
     Case("median_pool(13, 1, 'same')", "uint8"),
+    Case("median_pool([17, 19], 1, 'same', pad_mode='wrap')", "int8"),
+    Case("avg_pool(9, 1, 'same', pad_mode='edge')", "uint16"),
     Case("quantile_pool(0.8, 150, 1, axis=1, skipna=True)", "float64", (2, 900)),
     Case("std_pool(5, 1, 'causal')"),
     Case("max_pool([[False, True], [True, True]], 1)", "uint16"),

@@ -1,8 +1,10 @@
 """The sweep's cases on this machine, and their kernels built for Windows, with no need of Wine."""
 
+import re
 import sys
 
 from poolsmith.api import operator
+from poolsmith.kernels.cpu.ahead.function import CFunction
 from poolsmith.kernels.cpu.ahead.triples import cross_machine
 from poolsmith.kernels.cpu.runtime import compiling, host, launch
 from poolsmith.kernels.cpu.runtime.loader import object_code
@@ -39,3 +41,10 @@ def test_every_kind_of_kernel_links_on_windows(monkeypatch):
     for (source, variant), work in requests.items():
         code = object_code(build_module(source, machine, work, variant, lambda: None), machine)
         assert set(undefined_symbols(code)) <= {"__chkstk"}, source  # which ntdll provides
+
+
+def test_float16_maxima_take_arms_own_instruction():
+    pool = operator.describe(operator.parse("max_pool(2)"), (64, 64), "float16")
+    for cpu, has_one in (("neoverse-n1", True), ("cortex-a53", False)):
+        code = CFunction(pool, cross_machine("aarch64-linux-gnu", cpu), "pool").assembly()
+        assert bool(re.search(r"fmax\s+v\d+\.8h", code)) == has_one

@@ -147,6 +147,8 @@ class _Dice:
             mode = "symmetric" if way == "ndimage" else self.pick(*PAD_MODES[:3])
             attributes |= {"stride": 1, "padding": "same", "pad_mode": mode}
         view = self.pick(*["plain"] * 6, *VIEWS) if way != "command" else "plain"
+        if function == "sum" and dtype in ("uint8", "uint16", "int16"):
+            attributes["dtype"] = "int32"  # as OpenCV gives it
         dtype = "uint16" if function == "mode" and "float" in dtype else dtype
         return Draw(way, function, attributes | {"axis": (0, 1)}, shape, dtype, view)
 

@@ -101,7 +101,7 @@ def _read_transposed(
     return np.flip(block.transpose(order), backwards)
 
 
-def tell(console: Console, source: Stored, output: Path, kept: Collection[str]) -> None:
+def show_notes(console: Console, source: Stored, output: Path, kept: Collection[str]) -> None:
     """The notes on a run that succeeded: the input's own, and which of its facts were not kept."""
     lost = ", ".join(fact for fact in source.meaning.facts() if fact not in kept)
     say(console, *source.notes, *([f"{output} does not keep the input's {lost}"] if lost else []))

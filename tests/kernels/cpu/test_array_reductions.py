@@ -7,7 +7,7 @@ import pytest
 
 from poolsmith import kernels, reference
 from poolsmith.core.operations import Totals
-from poolsmith.kernels.cpu.direct import mode
+from poolsmith.kernels.cpu.direct import networks
 from poolsmith.kernels.cpu.runtime import launch
 from tests.kernels.cases import (
     assert_matches_reference,
@@ -46,13 +46,21 @@ def test_modes(seed, vary, monkeypatch):
     assert_matches_reference(pool, [x], True, out)
 
 
-@pytest.mark.parametrize("count", range(1, 15))
-def test_the_network_sorts_every_list_of_zeros_and_ones(count):
-    """It then sorts every list."""
-    lists = np.arange(2**count) >> np.arange(count)[:, None] & 1
-    for pair in mode.sorting_network(count):
-        lists[pair] = np.sort(lists[pair], axis=0)
-    assert (np.diff(lists, axis=0) >= 0).all()
+@pytest.mark.parametrize("first", range(1, 12))
+def test_a_network_merges_all_sorted_lists_of_zeros_and_ones(first):
+    """It then merges all sorted lists."""
+    for second in range(1, 12):
+        ones = np.indices((first + 1, second + 1)).reshape(2, -1)
+        lists = [
+            np.arange(n)[::-1, None] < count for n, count in zip((first, second), ones, strict=True)
+        ]
+        places, kept = dict(enumerate(np.concatenate(lists))), range(first // 2, first + second)
+        exchanges, order = networks._odd_even(first, second, kept)
+        for x, y, low, high in exchanges:
+            pairs = (low, places[x] & places[y]), (high, places[x] | places[y])
+            places |= {place: cells for place, cells in pairs if place}
+        wanted = np.sort(np.concatenate(lists), axis=0)[kept]
+        np.testing.assert_array_equal([places[n] for n in order], wanted)
 
 
 def run_fenced(seeds):

@@ -8,6 +8,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 import poolsmith as ps
 from poolsmith.core.dtypes import finite_range, is_float
+from poolsmith.kernels.cpu import forward
+from poolsmith.kernels.cpu.direct import binding
 from poolsmith.kernels.cpu.direct.histograms import Histograms
 from poolsmith.kernels.cpu.direct.kernel import DirectKernel
 from poolsmith.kernels.cpu.direct.running import RunningSums
@@ -44,7 +46,7 @@ def windows_and_cells(rng, dtypes=NUMBERS, footprint=False, **limits):
         gaps = {"nodata": 1}  # a window may hold no cell
     if gaps:
         x[rng.random(shape) < pick(rng, 0, 0.1, 0.5, 0.95)] = gaps.get("nodata", np.nan)
-        gaps["min_count"] = pick(rng, None, int(rng.integers(1, taps + 1)))
+        gaps["min_count"] = pick(rng, None, int(taps), int(rng.integers(1, taps + 1)))
     return x, where | gaps | {"pad_mode": mode}
 
 
@@ -186,6 +188,9 @@ def areas(seed):
     ],
 )
 def test_seeded_calls(kind, seed, vary, monkeypatch):
+    if seed % 4 < 2:  # take even a small array's edges apart
+        monkeypatch.setattr(forward, "_LEAST_CUT", 0)
+        monkeypatch.setattr(binding, "_LEAST_SPLIT", 0)
     monkeypatch.setattr(launch, "KEPT_SCRATCH", -1)
     monkeypatch.setattr(launch, "new_scratch", lambda n: fenced(np.full(n + 64, 255, "u1"), True))
     vary(seed)
@@ -261,6 +266,23 @@ def test_boxes_of_integers_take_running_sums(seed, vary, combiners):
     vary(seed)
     boxes(seed)
     assert RunningSums in combiners
+
+
+@pytest.mark.parametrize("kernel", [(1, 12), (3, 4)])
+@pytest.mark.parametrize(("name", "oracle"), [("avg", np.mean), ("median", np.median)])
+def test_windows_that_overhang_too_far_for_min_count(name, oracle, kernel):
+    x = np.random.default_rng(0).random((70, 300))
+    where = {
+        "kernel": kernel,
+        "stride": [1, 2],
+        "padding": [(kernel[0] - 1, 0), (3, 3)],
+        "axis": [0, 1],
+    }
+    for rest in ({"min_count": 12}, {"min_count": 10}, {"min_count": 12, "skipna": True}):
+        found = getattr(ps, f"{name}_pool")(
+            x, **where, **rest, **{"count_include_pad": False} if name == "avg" else {}
+        )
+        np.testing.assert_allclose(found, by_numpy(oracle, x, **where, **rest))
 
 
 def mirrors(seed):

@@ -11,7 +11,7 @@ from rich.console import Console
 
 from poolsmith.core.atomic import replacing_folder
 from poolsmith.files import workers
-from poolsmith.files.arrays import ZarrStyle, cannot, say, tell
+from poolsmith.files.arrays import ZarrStyle, cannot, say, show_notes
 from poolsmith.files.formats import ome_zarr, stores
 from poolsmith.files.pyramid import images
 from poolsmith.files.pyramid.filling import Recipe
@@ -72,7 +72,7 @@ def write(job: PyramidJob, console: Console) -> list[str]:
             console, f"{job.input}: these arrays are in another format, and are not copied: {names}"
         )
     for path, recipe, facts in kept:
-        tell(console, recipe.source, job.output / path, facts)
+        show_notes(console, recipe.source, job.output / path, facts)
     return [
         images.line(job.output / path / str(number), recipe, number)
         for path, recipe, _ in kept

@@ -9,7 +9,7 @@ from poolsmith.core.dtypes import element_type
 from poolsmith.core.errors import PoolingError, import_extra
 from poolsmith.core.pool import Spec
 from poolsmith.files import workers
-from poolsmith.files.arrays import cannot, tell
+from poolsmith.files.arrays import cannot, show_notes
 from poolsmith.files.formats import raster_writing, stores
 from poolsmith.files.formats.tiff.writing import SUFFIXES, names_ome
 from poolsmith.files.meaning import FACTS
@@ -56,5 +56,5 @@ def _optimised_geotiff(job: PyramidJob, console: Console) -> list[str]:
             targets[0] = filling.Target(source.read, None, source.chunks)
         filling.fill(team, recipe, images.grid_of(recipe).block, targets, stretches=True)
     lost = {"channel names", "white as zero", *(() if source.meaning.place else ["cell sizes"])}
-    tell(console, source, job.output, set(levels[0].meaning.facts()) & set(FACTS) - lost)
+    show_notes(console, source, job.output, set(levels[0].meaning.facts()) & set(FACTS) - lost)
     return [images.line(f"{job.output}, level {n}", recipe, n) for n in range(len(levels))]

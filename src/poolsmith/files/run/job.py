@@ -19,7 +19,7 @@ from poolsmith.core.errors import PoolingError, import_extra
 from poolsmith.core.pool import Spec
 from poolsmith.core.quant import Quant
 from poolsmith.files import coding, declared, readings, workers
-from poolsmith.files.arrays import BoxWriter, Stored, ZarrStyle, cannot, tell
+from poolsmith.files.arrays import BoxWriter, Stored, ZarrStyle, cannot, show_notes
 from poolsmith.files.coding import Coding
 from poolsmith.files.formats import datasets, stores
 from poolsmith.files.formats.sources import open_source, spec_of
@@ -148,7 +148,7 @@ def _run_array(job: FileJob, files: list[Output], console: Console) -> list[str]
     kept = set(meanings[0].facts()) & files[0].held(first)
     if results[0].dtype != first.dtype:
         kept.discard("palette")
-    tell(console, first, job.output, kept)
+    show_notes(console, first, job.output, kept)
     layout = "" if "?" in fit.stored else f" ({job.layout or fit.stored})"
     return [f"{f.path}: {_size(result)}{layout}" for f, result in zip(files, results, strict=True)]
 

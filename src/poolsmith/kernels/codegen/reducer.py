@@ -12,6 +12,7 @@ from poolsmith.kernels.codegen import halves, missing, numerics
 from poolsmith.kernels.codegen.arithmetic import Arithmetic
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.vector import (
+    F16,
     F32,
     F64,
     I16,
@@ -31,6 +32,7 @@ from poolsmith.kernels.codegen.vector import (
     smaller,
 )
 
+_FLOAT16_INFINITY, _FLOAT16_NANS = 0x7C00, 0x3FF
 _BLOCK = 64  # terms added in a row before a float sum moves on to a wider total
 
 
@@ -61,6 +63,10 @@ class Reducer:
         # NumPy has no 128-bit integer, which only a sum needs.
         dtype = np.dtype(f"{arithmetic.total.family}{min(arithmetic.total.size, 8)}")
         self._blanks = [merge.identity(dtype) for merge in self.reduction.plain.merges]
+        # Otherwise half floats are compared as integers in the same order.
+        self._keeps_halves = abs(arithmetic.nans) == _FLOAT16_NANS and code.machine.has_half_maximum
+        if self._keeps_halves:
+            self._blanks = [_FLOAT16_INFINITY | self._largest << 15]
 
     def identity(self, lanes: int) -> State:
         # Padding has a later key than any cell, so it loses even to -inf.
@@ -84,7 +90,7 @@ class Reducer:
         if self.arithmetic.ranks:
             return (cell.bits_as(self.arithmetic.total),)
         value = cell.cast(self.arithmetic.total)
-        if self.arithmetic.nans:
+        if self.arithmetic.nans and not self._keeps_halves:
             return (numerics.mirrored(value) - self.arithmetic.nans,)
         if reduction.selects:
             skips = self._is_float and reduction.skips_nan and not self.reduction.missing
@@ -122,11 +128,16 @@ class Reducer:
     def _merged(self, how: Merge, a: Value, b: Value) -> Value:
         if how == SUM:
             return a + b
+        if self._keeps_halves:
+            best = a.bits_as(F16).intrinsic(
+                "maximum" if how == LARGER else "minimum", b.bits_as(F16)
+            )
+            return best.bits_as(I16)
         # A maximum beside other fields always takes care: only a lone one is watched for NaN.
         careful = self._nan_safe if self.reduction.idempotent else a.kind.family == "f"
         if careful and self.code.machine.is_arm:
             return a.intrinsic("maximum" if how == LARGER else "minimum", b)
-        best: Value = (larger if how == LARGER else smaller)(a, b)
+        best = (larger if how == LARGER else smaller)(a, b)
         return select(b.is_nan(), b, best) if careful else best
 
     def merge_all(self, partials: Sequence[State], in_order: bool = False) -> State:
@@ -208,7 +219,7 @@ class Reducer:
         total, *others = partial[: len(self._blanks)]
         quotient, bounds = self.arithmetic.quotient, self.arithmetic.bounds
         divisor = divisors[0] if divisors else None
-        if self.arithmetic.nans:
+        if self.arithmetic.nans and not self._keeps_halves:
             return numerics.mirrored(total + self.arithmetic.nans)
         if self.arithmetic.wide:
             return self._from_halves(total, others[0], divisor)

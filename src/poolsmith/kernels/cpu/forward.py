@@ -1,38 +1,39 @@
 """Windows of every kind, bound to the kernel that suits them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import replace
 
 from poolsmith.core.borders import Bordered
-from poolsmith.core.dtypes import Array
+from poolsmith.core.boxes import subscript, whole_box
+from poolsmith.core.dtypes import Array, is_float
 from poolsmith.core.finish import blanks, fill_blanks
 from poolsmith.core.footprints import Footprint
 from poolsmith.core.pool import Pool, Windowed
 from poolsmith.core.reductions import Mode, Quantile, Skipping, Variance
 from poolsmith.core.weights import Area, Weighted
-from poolsmith.core.windows import Sliding
+from poolsmith.core.windows import Sliding, ceil_div
 from poolsmith.kernels.codegen.arithmetic import require_offered
-from poolsmith.kernels.cpu.direct.areas import bind_area
-from poolsmith.kernels.cpu.direct.binding import (
-    bind_reduction,
-    bind_running_sums,
-    bind_weighted,
-    suits_spreads,
-)
+from poolsmith.kernels.cpu.runtime.host import host
 from poolsmith.kernels.cpu.separable.pooling import BoundKernel, bind_windows
+from poolsmith.kernels.cpu.tuning import tuning_for
 from poolsmith.kernels.layout import Layout
+
+_LEAST_CUT = 32 << 10  # bytes of results: fewer do not repay the slicing
 
 
 def bind_forward(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel:
     require_kernel(operation)
     if isinstance(operation, Bordered):
         operation = _without_needless_border(operation)
+    if isinstance(operation, Pool) and (step := _bind_full_enough(operation, layouts)):
+        return step
     reduce = _bind(operation, layouts) if layouts[0].nbytes else None
     pool = operation if isinstance(operation, Pool) else None
     if reduce and not (pool and blanks(pool)):
         return reduce
 
-    def step(x: Array, *outputs: Array) -> None:
+    def with_blanks(x: Array, *outputs: Array) -> None:
         if reduce:
             reduce(x, *outputs)
         for output, instead in zip(outputs, (None, 0), strict=False):
@@ -41,7 +42,7 @@ def bind_forward(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel:
             else:
                 output.fill(0)
 
-    return step
+    return with_blanks
 
 
 def require_kernel(operation: Windowed) -> None:
@@ -57,18 +58,48 @@ def require_kernel(operation: Windowed) -> None:
         raise inner.refused_by("the compiled kernels for adaptive or dilated windows")
 
 
+def _bind_full_enough(pool: Pool, layouts: Sequence[Layout]) -> BoundKernel | None:
+    """Windows that overhang too far for `min_count` are not computed, and no others count cells."""
+    missing, windows = pool.reduction.missing, [w for w in pool.windows if isinstance(w, Sliding)]
+    if not missing or missing.fewest < 2 or pool.numbering or layouts[1].nbytes < _LEAST_CUT:
+        return None
+    taps, whole = math.prod(w.kernel for w in windows), whole_box(pool.output_shape)
+    if any(w.dilation > 1 for w in windows) or not (len(windows) == 1 or missing.fewest == taps):
+        return None
+    box = list(whole)
+    for axis, w in zip(pool.axes, windows, strict=True):
+        if (fewest := min(missing.fewest, w.kernel)) > w.size:
+            return None
+        first = max(ceil_div(w.before + fewest - w.kernel, w.stride), 0)
+        box[axis] = range(first, min((w.size - fewest + w.before) // w.stride + 1, w.count))
+    skips = missing.nan or missing.value is not None
+    if not all(box) or (skips and tuple(box) == whole):
+        return None
+    tile, cells, outputs = pool.tile(box), subscript(pool.halo(box)), subscript(box)
+    tile = tile if skips else replace(tile, reduction=pool.reduction.plain)
+    reduce = bind_forward(tile, [layouts[0].sliced(cells), layouts[1].sliced(outputs)])
+    ends = [
+        (*[slice(None)] * a, end)
+        for a in pool.axes
+        for end in (slice(box[a].start), slice(box[a].stop, None))
+    ]
+
+    def step(x: Array, out: Array) -> None:
+        reduce(x[cells], out[outputs])
+        for end in ends:
+            out[end] = missing.blank
+
+    return step
+
+
 def _bind(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel:
     inner = operation.inner if isinstance(operation, Bordered) else operation
-    if isinstance(inner, Area):
-        return bind_area(inner, layouts)
-    if isinstance(inner, Weighted):
-        return bind_weighted(operation, inner, layouts)
-    if not isinstance(inner, Pool) or not inner.reduction.merges:
-        return bind_reduction(operation, layouts)
-    if isinstance(inner.reduction.plain, Variance) and suits_spreads(operation, layouts):
-        return bind_reduction(operation, layouts)
-    if inner.dtype.kind in "iub" and (running := bind_running_sums(operation, layouts)):
-        return running
+    if not isinstance(inner, Pool) or _may_suit_direct(inner):
+        from poolsmith.kernels.cpu.direct.binding import bind_direct  # slow to import, and rarer
+
+        if direct := bind_direct(operation, layouts):
+            return direct
+    assert isinstance(inner, Pool)
     if not isinstance(operation, Bordered):
         return _bind_separable(inner, layouts)
     if operation.borders[0].mode != "constant":
@@ -76,6 +107,13 @@ def _bind(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel:
     copy = Layout.packed(inner.shape, layouts[0].dtype, range(len(inner.shape)))
     pool = _bind_separable(inner, [copy, *layouts[1:]])
     return lambda x, *outputs: pool(operation.padded(x), *outputs)
+
+
+def _may_suit_direct(pool: Pool) -> bool:
+    reduction = pool.reduction
+    if reduction.linear and not is_float(pool.dtype):
+        return min(w.longest for w in pool.windows) >= tuning_for(host()).least_running
+    return not reduction.merges or isinstance(reduction.plain, Variance)
 
 
 def _bind_separable(

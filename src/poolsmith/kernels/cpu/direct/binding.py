@@ -154,13 +154,7 @@ def _bind_piece(
     operation: Windowed, layouts: Sequence[Layout], tile: Windowed, careful: bool
 ) -> BoundKernel:
     launch, pool = cache(partial(_launch, operation, layouts, tile)), _pool_of(tile)
-    missing = pool.reduction.missing
-    all_overhang = any(
-        w.taps(w.count - 1).start < 0 or w.taps(0).stop > w.size for w in pool.windows
-    )
-    if missing and all_overhang and missing.fewest == math.prod(w.longest for w in pool.windows):
-        return lambda x, out: out.fill(missing.blank)
-    first = launch(careful)
+    first, missing = launch(careful), pool.reduction.missing
     if careful or not (is_float(pool.dtype) or (missing and missing.value is not None)):
         return first
     return lambda x, out: first(x, out) and launch(True)(x, out)
@@ -195,7 +189,8 @@ def _launch(
             _with_mask, Ranks(reduction, missing, cell, pool.result_type, cells, None, careful)
         )
     elif isinstance(reduction, Variance):
-        kind = working_kind(pool.dtype, pool.result_type, 1) if is_float(pool.result_type) else F64
+        narrow = is_float(pool.result_type) and working_kind(pool.dtype, pool.result_type, 1) == F32
+        kind = F32 if narrow or cell.bits == 8 else F64
         make = partial(
             _with_mask, Spreads(reduction, missing, kind, pool.result_type, None, careful)
         )

@@ -37,6 +37,8 @@ class DirectSizes(NamedTuple):
     tiles: tuple[Any, ...]
     """How many there are along each axis."""
     total: Any
+    rows: Any
+    """Of a tile: at most the staging's."""
 
 
 class DirectKernel(NamedTuple):
@@ -90,7 +92,7 @@ class _Task:
     def _first_outputs(self, number: Int) -> list[Int]:
         staging, outputs = self._staging, digits(number, self._sizes.tiles)
         band = outputs[staging.down] // staging.period
-        outputs[staging.down] += band * staging.period * (staging.rows - 1)
+        outputs[staging.down] += band * staging.period * (self._sizes.rows - 1)
         if not staging.transposed:
             outputs[-1] *= staging.columns
         return outputs
@@ -297,7 +299,10 @@ class _Transposed(_Task):
     def emit(self, task: Int) -> None:
         code, staging, places, pixel = self._code, self._staging, self._places, self._pixel
         lanes, form, count = staging.lanes, staging.form, self._extents[-1].count
-        used, rows = smaller(self._sizes.total - task * lanes, lanes), smaller(count, staging.rows)
+        used, rows = (
+            smaller(self._sizes.total - task * lanes, lanes),
+            smaller(count, self._sizes.rows),
+        )
         corners = code.stack(lanes * len(self._extents))
         words = range(0, 8 * len(self._extents), 8)
         for lane in code.loop(0, used):

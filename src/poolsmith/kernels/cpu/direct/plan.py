@@ -87,15 +87,18 @@ class Arrangement(NamedTuple):
             if scratch <= tuning_for(self.machine).most_staged:
                 break
         staging, tiles = kernel.staging, [axis.count for axis in self.axes]
-        tiles[staging.down] = (
-            ceil_div(tiles[staging.down], staging.rows * staging.period) * staging.period
-        )
+        rows, period = staging.rows, staging.period
+        if staging.transposed:  # the shortest tiles that need no more vectors of them
+            others, group = math.prod(tiles[:-1]), combiner.block(staging).rows
+            vectors = ceil_div(others * ceil_div(tiles[-1], rows), staging.lanes)
+            rows = ceil_div(tiles[-1], vectors * staging.lanes // others * group) * group
+        tiles[staging.down] = ceil_div(tiles[staging.down], rows * period) * period
         if not staging.transposed:
             tiles[-1] = max(
                 (tiles[-1] + (staging.columns - 1) * (not staging.in_place)) // staging.columns, 1
             )
         total = math.prod(tiles)
-        sizes = DirectSizes(tuple(axis.extent() for axis in self.axes), tuple(tiles), total)
+        sizes = DirectSizes(tuple(axis.extent() for axis in self.axes), tuple(tiles), total, rows)
         cells, outputs = (
             math.prod(lengths) * staging.pixel
             for lengths in zip(*((a.size, a.count) for a in self.axes), strict=True)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any, NamedTuple
 
-from poolsmith.core.dtypes import DType
+from poolsmith.core.dtypes import DType, is_float
 from poolsmith.core.reductions import Maths, Missing, Variance
 from poolsmith.kernels.codegen import numerics
 from poolsmith.kernels.codegen.code import Code, State
@@ -41,7 +41,7 @@ class Spreads(NamedTuple):
     reduction: Variance
     missing: Missing | None
     kind: Kind
-    """Of a staged cell: float32 only if that holds both the cells and the result."""
+    """Of a staged cell: float32 if that holds the cells and the result, or bytes' exact sums."""
     result: DType
     mask: bytes | None
     careful: bool
@@ -50,6 +50,11 @@ class Spreads(NamedTuple):
     @property
     def kinds(self) -> tuple[Kind, ...]:
         return (self.kind,) * (1 + self.careful)
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether float32's rounding is good enough."""
+        return self.kind == F32 and is_float(self.result) and self.result.itemsize <= 4
 
     def staged(self, code: Code, cell: Value) -> State:
         if not self.careful:
@@ -105,7 +110,7 @@ class _Column:
         # Without absent cells, every count is known and a group has one anchor.
         self._varying = (0, 1, 2, 3) if spreads.careful else (2, 3)
         by_rows = not (spreads.careful or spreads.is_one_patch(tile.staging))
-        self._centres = by_rows and 1 < len(self._patch) <= _MOST_NARROW
+        self._centres = by_rows and spreads.is_narrow and 1 < len(self._patch) <= _MOST_NARROW
         narrow = self._centres and self._form.kernel <= _MOST_NARROW // 2  # in one chain
         self._kind = spreads.kind if narrow else F64
 
@@ -264,8 +269,10 @@ class _Column:
 
     def _write(self, row: Int, partial: _Partial) -> None:
         spreads, reduction = self._spreads, self._spreads.reduction
-        value = Variance(reduction.ddof).finish(partial, 1, 1, _MATHS)
-        value = value if spreads.careful else value.cast(spreads.kind)
+        value = Variance(reduction.ddof).finish(
+            partial if spreads.is_narrow else _cast(partial), 1, 1, _MATHS
+        )
+        value = value.cast(F32) if spreads.is_narrow and not spreads.careful else value
         result = as_result(value.intrinsic("sqrt") if reduction.root else value, spreads.result)
         too_few = spreads.missing is not None and partial[1] < spreads.missing.fewest
         self._tile.store(
