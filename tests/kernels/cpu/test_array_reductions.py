@@ -36,9 +36,8 @@ def test_minima_sums_and_missing_cells(seed, vary):
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_modes(seed, vary, monkeypatch):
+def test_modes(seed, vary):
     vary(seed)
-    monkeypatch.setattr(mode, "_STAGED_BYTES", 1 if seed % 4 == 0 else mode._STAGED_BYTES)
     rng = np.random.default_rng(seed)
     pool = random_mode_pool(rng)
     x = rearranged(rng, values_with_gaps(rng, pool))

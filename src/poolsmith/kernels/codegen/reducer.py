@@ -129,15 +129,15 @@ class Reducer:
         if how == SUM:
             return a + b
         if self._keeps_halves:
-            best = a.bits_as(F16).intrinsic(
+            half = a.bits_as(F16).intrinsic(
                 "maximum" if how == LARGER else "minimum", b.bits_as(F16)
             )
-            return best.bits_as(I16)
+            return half.bits_as(I16)
         # A maximum beside other fields always takes care: only a lone one is watched for NaN.
         careful = self._nan_safe if self.reduction.idempotent else a.kind.family == "f"
         if careful and self.code.machine.is_arm:
             return a.intrinsic("maximum" if how == LARGER else "minimum", b)
-        best = (larger if how == LARGER else smaller)(a, b)
+        best: Value = (larger if how == LARGER else smaller)(a, b)
         return select(b.is_nan(), b, best) if careful else best
 
     def merge_all(self, partials: Sequence[State], in_order: bool = False) -> State:

@@ -112,7 +112,7 @@ def _bind(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel:
 def _may_suit_direct(pool: Pool) -> bool:
     reduction = pool.reduction
     if reduction.linear and not is_float(pool.dtype):
-        return min(w.longest for w in pool.windows) >= tuning_for(host()).least_running
+        return min((w.longest for w in pool.windows), default=0) >= tuning_for(host()).least_running
     return not reduction.merges or isinstance(reduction.plain, Variance)
 
 

@@ -14,7 +14,6 @@ from poolsmith.core.weights import Area, Weighing, Weighted, exact_areas
 from poolsmith.core.windows import Sliding, transposed
 from poolsmith.kernels.cpu.backward.gradient import bind_gradient
 from poolsmith.kernels.cpu.backward.scatter import bind_unpool
-from poolsmith.kernels.cpu.direct.areas import bind_area
 from poolsmith.kernels.cpu.forward import bind_forward
 from poolsmith.kernels.cpu.runtime.memory import allocator
 from poolsmith.kernels.cpu.separable.pooling import BoundKernel
@@ -49,6 +48,8 @@ def bind_adjoint(adjoint: Adjoint, layouts: Sequence[Layout]) -> BoundKernel:
 
 def _bind_transposed(forward: Weighing, grad: Layout, out: Layout) -> BoundKernel:
     if isinstance(forward, Area):  # a window covers as much of a cell as the cell of it
+        from poolsmith.kernels.cpu.direct.areas import bind_area
+
         areas = tuple(exact_areas(w.count, w.size) for w in forward.windows)
         return bind_area(
             replace(forward, shape=grad.shape, windows=areas), [grad, out], forward.divisor

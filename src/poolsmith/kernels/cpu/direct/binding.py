@@ -18,11 +18,12 @@ from poolsmith.core.dtypes import Array, is_float
 from poolsmith.core.footprints import Footprint
 from poolsmith.core.pool import Pool, Windowed
 from poolsmith.core.reductions import Missing, Mode, Quantile, Skipping, Variance
-from poolsmith.core.weights import Weighted
+from poolsmith.core.weights import Area, Weighted
 from poolsmith.core.windows import Sliding, ceil_div
 from poolsmith.kernels.codegen.arithmetic import Arithmetic, WindowBounds, arithmetic_for, avoided
 from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.vector import F32, F64, I16, I128
+from poolsmith.kernels.cpu.direct.areas import bind_area
 from poolsmith.kernels.cpu.direct.chords import Chords
 from poolsmith.kernels.cpu.direct.histograms import Histograms
 from poolsmith.kernels.cpu.direct.kernel import Fill
@@ -43,7 +44,25 @@ _MOST_RUNNING_CELLS = 1 << 19  # with more, the rows that a tile stages outgrow 
 _LONGEST_NARROW_SUM = 1024
 
 
-def bind_weighted(operation: Windowed, inner: Weighted, layouts: Sequence[Layout]) -> BoundKernel:
+def bind_direct(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel | None:
+    """None where the separable kernel is quicker."""
+    inner = operation.inner if isinstance(operation, Bordered) else operation
+    if isinstance(inner, Area):
+        return bind_area(inner, layouts)
+    if isinstance(inner, Weighted):
+        return _bind_weighted(operation, inner, layouts)
+    if isinstance(inner, Pool) and inner.reduction.linear:
+        return _bind_running_sums(operation, layouts)
+    if (
+        isinstance(inner, Pool)
+        and inner.reduction.merges
+        and not _suits_spreads(operation, layouts)
+    ):
+        return None
+    return _bind_reduction(operation, layouts)
+
+
+def _bind_weighted(operation: Windowed, inner: Weighted, layouts: Sequence[Layout]) -> BoundKernel:
     """`operation` is `inner`, perhaps with a border."""
     weights, fill = [np.array(axis, float) for axis in inner.weights], _fill(operation)
     sums = WeightedSums.of(weights, inner.dtype, inner.result)
@@ -64,7 +83,7 @@ def bind_weighted(operation: Windowed, inner: Weighted, layouts: Sequence[Layout
     return step
 
 
-def bind_running_sums(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel | None:
+def _bind_running_sums(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel | None:
     """If it is a plain sum or mean of integers, over a box that is large enough to gain."""
     pool, cell, tuning = _pool_of(operation), Element(operation.dtype).kind, tuning_for(host())
     sides = [
@@ -95,7 +114,7 @@ def bind_running_sums(operation: Windowed, layouts: Sequence[Layout]) -> BoundKe
     return lambda x, out: launch(x, out, *tables)
 
 
-def suits_spreads(operation: Windowed, layouts: Sequence[Layout]) -> bool:
+def _suits_spreads(operation: Windowed, layouts: Sequence[Layout]) -> bool:
     """Whether a variance is quicker here than in the separable kernel."""
     if not all(isinstance(w, Sliding) and w.span <= Quantile.MOST_TAPS for w in operation.windows):
         return False
@@ -104,7 +123,7 @@ def suits_spreads(operation: Windowed, layouts: Sequence[Layout]) -> bool:
     return staging.slabs * len(staging.across) <= WIDEST_PATCH and not dilated
 
 
-def bind_reduction(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel:
+def _bind_reduction(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel:
     pieces = list(_pieces(_pool_of(operation)))
     if len(pieces) == 1:
         return _bind_piece(operation, layouts, operation, pieces[0][1])
