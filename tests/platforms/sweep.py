@@ -76,6 +76,7 @@ CASES = [
     Case("adaptive_max_pool([5, 9])", indices=True),
     Case("adaptive_avg_pool([7, 4])", gradient=True),
     Case("global_avg_pool()", ">f4"),
+    Case("global_avg_pool()", gradient=True),
     Case("global_max_pool()", "bool"),
     Case("cvitek.PoolMask(2)", "int8"),
     Case(f"torch.fractional_max_pool2d(2, 5, _random_samples={[[[0.3, 0.6]] * 3] * 2})"),

@@ -34,6 +34,7 @@ def test_every_kind_of_kernel_links_on_windows(monkeypatch):
         monkeypatch.setattr(launch, name, getattr(launch, name))
     operator._runners.clear()
     sweep.run_cases()
+    sweep.check_regions()
     assert {type(source) for source, _ in requests} == kinds_of_kernel(), "add to sweep.CASES"
 
     cpu = "native" if host.DETECTED.is_x86 else "x86-64-v3"

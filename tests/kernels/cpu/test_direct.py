@@ -258,6 +258,7 @@ def boxes(seed):
         "padding": pick(rng, "same", "causal", 0, 3),
         "axis": (0, 1),
     }
+    getattr(ps, f"{name}_pool")(x, **where, **rest, pad_mode=mode)  # as it lies
     check(rng, f"{name}_pool", x, where | rest | {"pad_mode": mode}, "dtype" not in rest)
 
 
