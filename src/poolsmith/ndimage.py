@@ -48,17 +48,7 @@ def maximum_filter(
     axes: int | Sequence[int] | None = None,
 ) -> Array:
     """The largest cell of each window."""
-    return _filter(
-        "maximum_filter",
-        input,
-        output,
-        size=size,
-        footprint=footprint,
-        mode=mode,
-        cval=cval,
-        origin=origin,
-        axes=axes,
-    )
+    return _filter("maximum_filter", **locals())
 
 
 def minimum_filter(
@@ -73,17 +63,7 @@ def minimum_filter(
     axes: int | Sequence[int] | None = None,
 ) -> Array:
     """The smallest cell of each window."""
-    return _filter(
-        "minimum_filter",
-        input,
-        output,
-        size=size,
-        footprint=footprint,
-        mode=mode,
-        cval=cval,
-        origin=origin,
-        axes=axes,
-    )
+    return _filter("minimum_filter", **locals())
 
 
 def uniform_filter(
@@ -97,9 +77,7 @@ def uniform_filter(
     axes: int | Sequence[int] | None = None,
 ) -> Array:
     """The mean of each box. Integers are truncated after each axis."""
-    return _filter(
-        "uniform_filter", input, output, size=size, mode=mode, cval=cval, origin=origin, axes=axes
-    )
+    return _filter("uniform_filter", **locals())
 
 
 def median_filter(
@@ -114,17 +92,7 @@ def median_filter(
     axes: int | Sequence[int] | None = None,
 ) -> Array:
     """The median of each window; of an even number of cells, the upper middle one."""
-    return _filter(
-        "median_filter",
-        input,
-        output,
-        size=size,
-        footprint=footprint,
-        mode=mode,
-        cval=cval,
-        origin=origin,
-        axes=axes,
-    )
+    return _filter("median_filter", **locals())
 
 
 def rank_filter(
@@ -140,18 +108,7 @@ def rank_filter(
     axes: int | Sequence[int] | None = None,
 ) -> Array:
     """The cell of this rank in each window. A negative one counts from the largest."""
-    return _filter(
-        "rank_filter",
-        input,
-        output,
-        rank=rank,
-        size=size,
-        footprint=footprint,
-        mode=mode,
-        cval=cval,
-        origin=origin,
-        axes=axes,
-    )
+    return _filter("rank_filter", **locals())
 
 
 def percentile_filter(
@@ -167,18 +124,7 @@ def percentile_filter(
     axes: int | Sequence[int] | None = None,
 ) -> Array:
     """The cell that this percentage of each window lies below."""
-    return _filter(
-        "percentile_filter",
-        input,
-        output,
-        percentile=percentile,
-        size=size,
-        footprint=footprint,
-        mode=mode,
-        cval=cval,
-        origin=origin,
-        axes=axes,
-    )
+    return _filter("percentile_filter", **locals())
 
 
 def gaussian_filter(
@@ -194,18 +140,7 @@ def gaussian_filter(
     axes: int | Sequence[int] | None = None,
 ) -> Array:
     """A Gaussian blur, or a derivative of it. Integers are truncated after each axis."""
-    return _filter(
-        "gaussian_filter",
-        input,
-        output,
-        sigma=sigma,
-        order=order,
-        mode=mode,
-        cval=cval,
-        truncate=truncate,
-        radius=radius,
-        axes=axes,
-    )
+    return _filter("gaussian_filter", **locals())
 
 
 def correlate1d(
@@ -218,16 +153,7 @@ def correlate1d(
     origin: int | Sequence[int] = 0,
 ) -> Array:
     """A weighted sum along one axis."""
-    return _filter(
-        "correlate1d",
-        input,
-        output,
-        weights=weights,
-        axis=axis,
-        mode=mode,
-        cval=cval,
-        origin=origin,
-    )
+    return _filter("correlate1d", **locals())
 
 
 def maximum_filter1d(
@@ -294,16 +220,16 @@ def _length(size: int) -> int:
         raise _Refusal(str(error)) from None
 
 
-def _filter(name: str, given: Any, output: Any, **attributes: Any) -> Array:
+def _filter(name: str, input: Any, output: Any, **attributes: Any) -> Array:
     if attributes.get("footprint") is not None and attributes["size"] is not None:
         warnings.warn("size is ignored, since a footprint is given", stacklevel=3)
     try:
-        if np.ma.is_masked(given):
+        if np.ma.is_masked(input):
             raise PoolingError(
                 f"{name} would take masked cells for values: use the array functions, such as "
                 "poolsmith.median_pool, which leave them out"
             )
-        x = np.asarray(given)
+        x = np.asarray(input)
         is_complex = x.dtype.kind == "c" or np.iscomplexobj(attributes.get("weights", ()))
         dtype, out = _output(output, x, is_complex)
         result = (_complex if is_complex else _real)(name, x, dtype, out, attributes)

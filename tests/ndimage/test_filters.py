@@ -74,12 +74,13 @@ def test_the_signatures_are_scipys(name):
     ]
 
 
-@pytest.mark.parametrize("sigma", [0.8, 1, 1.5, 3])
-def test_flat_bytes_are_truncated_as_scipy_does(sigma):
-    x = np.arange(256, dtype=np.uint8).repeat(40 * 3).reshape(-1, 3)
-    wanted = scipy.ndimage.gaussian_filter(x, sigma)
-    assert (wanted[20::40, 1] != np.arange(256)).any()
-    np.testing.assert_array_equal(ndimage.gaussian_filter(x, sigma), wanted)
+def test_flat_bytes_are_truncated_as_scipy_does():
+    x, fell = np.arange(256, dtype=np.uint8).repeat(40 * 3).reshape(-1, 3), False
+    for sigma in (0.8, 1, 1.5, 3):
+        wanted = scipy.ndimage.gaussian_filter(x, sigma)
+        np.testing.assert_array_equal(ndimage.gaussian_filter(x, sigma), wanted)
+        fell |= (wanted[20::40, 1] < np.arange(256)).any()
+    assert fell
 
 
 def test_a_nan_reaches_only_its_own_windows():

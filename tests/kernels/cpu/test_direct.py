@@ -9,7 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 import poolsmith as ps
 from poolsmith.core.dtypes import finite_range, is_float
 from poolsmith.kernels.cpu import forward
-from poolsmith.kernels.cpu.direct import binding
+from poolsmith.kernels.cpu.direct import reductions
 from poolsmith.kernels.cpu.direct.histograms import Histograms
 from poolsmith.kernels.cpu.direct.kernel import DirectKernel
 from poolsmith.kernels.cpu.direct.running import RunningSums
@@ -190,7 +190,7 @@ def areas(seed):
 def test_seeded_calls(kind, seed, vary, monkeypatch):
     if seed % 4 < 2:  # take even a small array's edges apart
         monkeypatch.setattr(forward, "_LEAST_CUT", 0)
-        monkeypatch.setattr(binding, "_LEAST_SPLIT", 0)
+        monkeypatch.setattr(reductions, "_LEAST_SPLIT", 0)
     monkeypatch.setattr(launch, "KEPT_SCRATCH", -1)
     monkeypatch.setattr(launch, "new_scratch", lambda n: fenced(np.full(n + 64, 255, "u1"), True))
     vary(seed)

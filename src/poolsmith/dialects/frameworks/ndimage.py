@@ -336,15 +336,7 @@ class _Weighing(Filter):
         if dtype.kind == "b":
             raise PoolingError(f"dtype bool cannot hold what {self.name} gives: convert it first")
         weights = by_rising_axis([reach.axis for reach in reaches], [r.weights for r in reaches])
-        return Weighted(
-            shape,
-            dtype,
-            axes,
-            windows,
-            dtype,
-            weights,
-            in_order=len(axes) == 1,
-        )
+        return Weighted(shape, dtype, axes, windows, dtype, weights, in_order=len(axes) == 1)
 
 
 @dataclass(frozen=True)

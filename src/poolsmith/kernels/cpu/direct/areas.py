@@ -17,9 +17,9 @@ from poolsmith.core.windows import Proportional, ceil_div
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.missing import is_absent
-from poolsmith.kernels.codegen.numerics import add_product
+from poolsmith.kernels.codegen.numerics import add_product, round_to_integer
 from poolsmith.kernels.codegen.transposes import block_cells, into_lanes, out_of_lanes
-from poolsmith.kernels.codegen.vector import F64, Int, Kind, Value, select, smaller
+from poolsmith.kernels.codegen.vector import F64, I32, Int, Kind, Value, select, smaller
 from poolsmith.kernels.cpu.direct.axes import Axis, axes_of, elements_of
 from poolsmith.kernels.cpu.direct.kernel import digits
 from poolsmith.kernels.cpu.direct.results import as_result, marked
@@ -31,6 +31,7 @@ from poolsmith.kernels.cpu.tuning import tuning_for
 from poolsmith.kernels.layout import Layout
 
 _AHEAD = 512  # bytes along each row that are asked for early
+_SUMS = 8  # vectors that share the work of finding a row's weight
 _SPARE = 48  # elements after a run: a block, and so that no pitch is a power of two
 
 
@@ -80,69 +81,56 @@ class _Task:
         self._sizes: _Sizes = frame.sizes
         self._row, self._fields = self._sizes.extents[-1], range(1 + bool(kernel.missing))
         self._room = self._sizes.pitch * (kernel.lanes * max(kernel.kind.size, kernel.result.size))
+        self._result_step = kernel.result.size if kernel.result.dense else self._row.strides[1]
         self._divisor = self._real(self._sizes.divisor_bits)
 
     def emit(self, task: Int) -> None:
-        code = self._code
-        kernel = self._kernel
-        sizes = self._sizes
-        row = self._row
-        pixel = self._kernel.pixel
+        code, kernel, sizes, row = self._code, self._kernel, self._sizes, self._row
         band, piece = digits(task, [0, sizes.pieces])
         first, used = piece * sizes.columns, smaller(sizes.rows - band * kernel.lanes, kernel.lanes)
         columns = smaller(row.count - first, sizes.columns)
         begin = (first * row.pace + row.start) // row.scale
         cells = ((first + columns) * row.pace + row.start + row.scale - 1) // row.scale - begin
         source = self._frame.arrays[0] + begin * row.strides[0]
-        target = self._frame.arrays[1] + first * row.strides[1]
-        step = kernel.result.size if kernel.result.dense else row.strides[1]
-        places = code.stack(kernel.lanes)
-
+        targets = code.stack(kernel.lanes)
         for lane in code.loop(0, used):
             outputs = digits(band * kernel.lanes + lane, [e.count for e in sizes.extents[:-1]])
-            place = target + sum(
-                o * e.strides[1] for o, e in zip(outputs, sizes.extents, strict=False)
-            )
-            code.store(places + 8 * lane, place)
-
-            def down(
-                offset: Int,
-                lanes: int,
-                lane: Int = lane,
-                outputs: Any = outputs,
-                place: Int = place,
-            ) -> None:
-                sums = self._down(source, outputs, offset, lanes)
-                if not kernel.pooled[-1]:
-                    kernel.result.store(code, place + offset * step, self._finished(sums), step)
-                for field, total in enumerate(sums) if kernel.pooled[-1] else ():
-                    code.store(self._run(field, offset, self._kind, lane), total)
-
-            widest = (
-                tuning_for(code.machine).chains * kernel.lanes
-                if (kernel.source.dense or kernel.source.mirror) and kernel.result.dense
-                else 4
-            )
-            each_vector(code, 0, cells * pixel, widest, down)
+            pairs = zip([*outputs, first], sizes.extents, strict=True)
+            target = self._frame.arrays[1] + sum(output * e.strides[1] for output, e in pairs)
+            code.store(targets + 8 * lane, target)
+            self._sum_down(source, outputs, cells * kernel.pixel, lane, target)
         if kernel.pooled[-1]:
             self._along(first, columns, begin, cells)
-            word = Kind("u", 8 * kernel.result.size)
             for lane in code.loop(0, used):
-                place = code.load(places + 8 * lane)
+                self._copy_out(lane, code.load(targets + 8 * lane), columns * kernel.pixel)
 
-                def copy(offset: Int, lanes: int, lane: Int = lane, place: Int = place) -> None:
-                    code.store(
-                        place + offset * step,
-                        code.load(self._run(len(self._fields), offset, word, lane), word, lanes),
-                    )
+    def _sum_down(
+        self, source: Int, outputs: Sequence[Int], length: Int, lane: Int, target: Int
+    ) -> None:
+        """Into a lane's run; or straight to the output, if the row is not pooled."""
+        code, kernel, step = self._code, self._kernel, self._result_step
 
-                each_vector(
-                    code,
-                    0,
-                    columns * pixel,
-                    code.machine.vector_bits // word.bits if kernel.result.dense else 1,
-                    copy,
-                )
+        def down(offset: Int, lanes: int) -> None:
+            sums = self._down(source, outputs, offset, lanes)
+            if not kernel.pooled[-1]:
+                kernel.result.store(code, target + offset * step, self._finished(sums), step)
+            for field, total in enumerate(sums) if kernel.pooled[-1] else ():
+                code.store(self._run(field, offset, self._kind, lane), total)
+
+        dense = (kernel.source.dense or kernel.source.mirror) and kernel.result.dense
+        each_vector(
+            code, 0, length, _SUMS // len(self._fields) * kernel.lanes if dense else 4, down
+        )
+
+    def _copy_out(self, lane: Int, target: Int, length: Int) -> None:
+        code, word = self._code, Kind("u", 8 * self._kernel.result.size)
+
+        def copy(offset: Int, lanes: int) -> None:
+            results = code.load(self._run(len(self._fields), offset, word, lane), word, lanes)
+            code.store(target + offset * self._result_step, results)
+
+        lanes = code.machine.vector_bits // word.bits if self._kernel.result.dense else 1
+        each_vector(code, 0, length, lanes, copy)
 
     def _real(self, bits: Int) -> Value:
         return self._code.value(bits).bits_as(F64).cast(self._kind)
@@ -241,7 +229,10 @@ class _Task:
     def _finished(self, sums: State) -> Value:
         kernel, divisor = self._kernel, sums[1] if self._kernel.missing else self._divisor
         may_be_nan = kernel.source.kind.family == "f" or kernel.missing is not None
-        result = as_result(sums[0] / divisor, kernel.result.dtype, may_be_nan)
+        mean = sums[0] / divisor
+        if kernel.source.kind == kernel.result.kind and kernel.result.size <= 2 and not may_be_nan:
+            return round_to_integer(mean, "even", I32)  # it lies between cells
+        result = as_result(mean, kernel.result.dtype, may_be_nan)
         return marked(
             result, kernel.result.dtype, kernel.missing, divisor.equals(0), is_average=True
         )

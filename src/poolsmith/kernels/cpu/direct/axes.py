@@ -82,9 +82,9 @@ def axes_of(
     """
     borders = operation.borders if isinstance(operation, Bordered) else ()
     inner = operation.inner if isinstance(operation, Bordered) else operation
-    source, result = layouts[:2]
+    source = layouts[0]
     sizes, axes = tuple(layout.dtype.itemsize for layout in layouts), list[Axis]()
-    for place in (result if 0 in source.strides else source).order():
+    for place in order_of(layouts):
         axis = Axis(None, source.shape[place], tuple(layout.strides[place] for layout in layouts))
         if place in operation.axes:
             number = operation.axes.index(place)
@@ -108,6 +108,11 @@ def axes_of(
         axes.insert(0, axes.pop())
     *outer, row = axes or [single]
     return [*sorted(outer or [single], key=lambda axis: axis.windows is not None), row], pixel
+
+
+def order_of(layouts: Sequence[Layout]) -> list[int]:
+    """The input's axes from the outermost in memory; the output's, if the input is broadcast."""
+    return layouts[0 in layouts[0].strides].order()
 
 
 def elements_of(row: Axis, pixel: int, layouts: Sequence[Layout]) -> tuple[Element, Element]:

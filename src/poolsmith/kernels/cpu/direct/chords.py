@@ -9,19 +9,23 @@ window then takes one shifted load for each of its own:
     . x .
 """
 
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import NamedTuple
 
-from poolsmith.core.reductions import Missing
-from poolsmith.kernels.codegen.arithmetic import Arithmetic
+from poolsmith.core.dtypes import is_float
+from poolsmith.core.pool import Pool
+from poolsmith.core.reductions import Missing, Skipping
+from poolsmith.kernels.codegen.arithmetic import Arithmetic, WindowBounds, arithmetic_for, avoided
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.missing import avoiding, is_absent
 from poolsmith.kernels.codegen.reducer import Reducer
-from poolsmith.kernels.codegen.vector import Int, Kind, Value, known, select, smaller
+from poolsmith.kernels.codegen.vector import F32, F64, Int, Kind, Value, known, select, smaller
 from poolsmith.kernels.cpu.direct.staging import Block, Staging
 from poolsmith.kernels.cpu.direct.tile import Tile
 
 _MOST_WRITTEN_OUT = 160
+_LONGEST_NARROW_SUM = 1024
 _CHAINS = 4
 _OFFSET_BITS = 32
 
@@ -32,6 +36,27 @@ class Chords(NamedTuple):
     divisor: int
     unfit: Missing | None
     """Cells that it leaves to a careful kernel."""
+
+    @classmethod
+    def of(cls, pool: Pool, cells: int, mask: bytes, careful: bool) -> "Chords":
+        """A careful average takes from its divisor each tap that is missing, or is not counted."""
+        reduction = pool.reduction if careful else pool.reduction.plain
+        missing = pool.reduction.missing
+        if careful and reduction.divides:
+            reduction = Skipping(reduction.plain, missing or Missing(nan=False, fewest=0))
+        padded = tuple(replace(w, counted=(-1, w.size)) for w in pool.windows)
+        stand_in = replace(pool, reduction=reduction, windows=padded, empty=0)
+        chosen = arithmetic_for(stand_in, WindowBounds(cells, cells))._replace(nan_safe=careful)
+        if chosen.nans:
+            chosen = chosen._replace(total=F32, nans=0)
+        if chosen.total == F32 and reduction.linear and cells > _LONGEST_NARROW_SUM:
+            chosen = chosen._replace(total=F64, quotient=F64)
+        if missing and reduction.is_average:
+            chosen = chosen._replace(avoided=avoided(missing, pool.result_type))
+        minds_nan = is_float(pool.dtype) and (reduction.selects or pool.reduction.skips_nan)
+        unfit = Missing(minds_nan, missing and missing.value)
+        reports = not careful and (unfit.nan or unfit.value is not None)
+        return cls(chosen, mask, pool.divisor or cells, unfit if reports else None)
 
     @property
     def kinds(self) -> tuple[Kind, ...]:

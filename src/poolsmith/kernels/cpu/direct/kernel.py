@@ -299,10 +299,8 @@ class _Transposed(_Task):
     def emit(self, task: Int) -> None:
         code, staging, places, pixel = self._code, self._staging, self._places, self._pixel
         lanes, form, count = staging.lanes, staging.form, self._extents[-1].count
-        used, rows = (
-            smaller(self._sizes.total - task * lanes, lanes),
-            smaller(count, self._sizes.rows),
-        )
+        used = smaller(self._sizes.total - task * lanes, lanes)
+        rows = smaller(count, self._sizes.rows)
         corners = code.stack(lanes * len(self._extents))
         words = range(0, 8 * len(self._extents), 8)
         for lane in code.loop(0, used):

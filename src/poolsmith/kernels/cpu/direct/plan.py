@@ -17,8 +17,13 @@ from poolsmith.kernels.cpu.direct.staging import Staging
 from poolsmith.kernels.cpu.direct.tile import Combiner
 from poolsmith.kernels.cpu.runtime.host import host
 from poolsmith.kernels.cpu.runtime.launch import Launch, Work
+from poolsmith.kernels.cpu.separable.stage import power_of_two
 from poolsmith.kernels.cpu.tuning import tuning_for
 from poolsmith.kernels.layout import Layout
+
+LONGEST_UPRIGHT = 12  # of a lone row's overlap: beyond it, sharing work repays a transposition
+_SHRINKINGS = [(1, 1), (2, 1), (4, 1), *((8, 1 << power) for power in range(7))]
+"""For a huge window: how many times smaller a tile is made, and then a vector."""
 
 
 class Arrangement(NamedTuple):
@@ -66,89 +71,71 @@ class Arrangement(NamedTuple):
         blocks = all(w.kernel == w.stride == w.span and w.before == 0 >= w.after for w in windows)
         bordered = any(axis.border for axis in self.axes)
         whole = staging.step == staging.lanes <= row.count * staging.pixel and staging.lanes > 1
-        dense = (
-            all(e.dense for e in elements_of(row, staging.pixel, self.layouts))
-            and not staging.transposed
-        )
-        suits = blocks and whole and dense and not bordered and combiner.takes_rows(staging)
+        dense = all(element.dense for element in elements_of(row, staging.pixel, self.layouts))
+        upright = whole and dense and not staging.transposed
+        suits = blocks and upright and not bordered and combiner.takes_rows(staging)
         return self._replace(staging=staging._replace(in_place=suits))
 
     def launch(self, combiner: Combiner, fill: Fill, cost: float, tables: int = 0) -> Launch:
         """`cost` is about the operations for each output."""
-        staging = self.staging
-        source, result = elements_of(self.axes[-1], staging.pixel, self.layouts)
+        source, result = elements_of(self.axes[-1], self.staging.pixel, self.layouts)
         for times in _SHRINKINGS:
-            kernel = DirectKernel(
-                self._tiled(combiner, *times), combiner, source, result, fill, tables
-            )
-            scratch = (kernel.places.own + combiner.scratch_bytes(kernel.staging)) * (
-                not staging.in_place
-            )
+            staging = self._tiled(combiner, *times)
+            kernel = DirectKernel(staging, combiner, source, result, fill, tables)
+            scratch = 0 if staging.in_place else kernel.places.own + combiner.scratch_bytes(staging)
             if scratch <= tuning_for(self.machine).most_staged:
                 break
-        staging, tiles = kernel.staging, [axis.count for axis in self.axes]
-        rows, period = staging.rows, staging.period
+        sizes = self._sizes(staging, combiner.block(staging).rows)
+        cells = math.prod(axis.size for axis in self.axes) * staging.pixel
+        outputs = math.prod(axis.count for axis in self.axes) * staging.pixel
+        moved = cells * source.size + int(outputs * result.size * (1 + cost / 8))
+        tasks = ceil_div(sizes.total, staging.lanes) if staging.transposed else sizes.total
+        return Launch(kernel, self.machine, Work(sizes, tasks, scratch, moved), specialise=False)
+
+    def _sizes(self, staging: Staging, group: int) -> DirectSizes:
+        tiles, rows, period = [axis.count for axis in self.axes], staging.rows, staging.period
         if staging.transposed:  # the shortest tiles that need no more vectors of them
-            others, group = math.prod(tiles[:-1]), combiner.block(staging).rows
+            others = math.prod(tiles[:-1])
             vectors = ceil_div(others * ceil_div(tiles[-1], rows), staging.lanes)
             rows = ceil_div(tiles[-1], vectors * staging.lanes // others * group) * group
+        elif staging.in_place:
+            tiles[-1] = max(tiles[-1] // staging.columns, 1)
+        else:
+            tiles[-1] = ceil_div(tiles[-1], staging.columns)
         tiles[staging.down] = ceil_div(tiles[staging.down], rows * period) * period
-        if not staging.transposed:
-            tiles[-1] = max(
-                (tiles[-1] + (staging.columns - 1) * (not staging.in_place)) // staging.columns, 1
-            )
-        total = math.prod(tiles)
-        sizes = DirectSizes(tuple(axis.extent() for axis in self.axes), tuple(tiles), total, rows)
-        cells, outputs = (
-            math.prod(lengths) * staging.pixel
-            for lengths in zip(*((a.size, a.count) for a in self.axes), strict=True)
-        )
-        moved = cells * source.size + int(outputs * result.size * (1 + cost / 8))
-        work = Work(
-            sizes, ceil_div(total, staging.lanes) if staging.transposed else total, scratch, moved
-        )
-        return Launch(kernel, self.machine, work, specialise=False)
+        extents = tuple(axis.extent() for axis in self.axes)
+        return DirectSizes(extents, tuple(tiles), math.prod(tiles), rows)
 
     def _tiled(self, combiner: Combiner, smaller: int, fewer_lanes: int) -> Staging:
         """No size of the arrays has a say, so that a new one never costs a compile."""
         tuning, staging = tuning_for(self.machine), self.staging
-        whole_pixel = 1 if staging.transposed or staging.forms[-1].stride == 1 else staging.pixel
-        staging = staging._replace(
-            lanes=max(staging.lanes // fewer_lanes, 1 << (whole_pixel - 1).bit_length())
-        )
-        form, row, (group, abreast, long_row) = (
-            staging.form,
-            staging.forms[-1],
-            combiner.block(staging),
-        )
-        vector = staging.lanes * sum(kind.size for kind in combiner.kinds)
-        overlap = (form.span - 1) // form.stride
-        if staging.transposed:
-            least = tuning.staged_bytes // (vector * staging.pixel * form.stride * staging.slabs)
-            rows = max(least, tuning.staged_overlaps * overlap // smaller, 1)
-            return staging._replace(
-                rows=group * max(rows // group, 1)
-                if overlap > least
-                else group * ceil_div(rows, group)
-            )
         if staging.in_place:
             return staging._replace(rows=tuning.staged_rows, columns=tuning.shortest_row)
-        rows = max(
-            tuning.staged_rows // form.stride, tuning.staged_overlaps * overlap // smaller, 1
-        )
-        staging = staging._replace(rows=group * max(round(rows / group), 1))
-        # The rows that a group of windows reads should stay in the level-1 cache.
-        read = staging.slabs * ((group - 1) * form.stride + form.span)
-        vectors = tuning.staged_bytes // (
-            max(read, staging.rows * (overlap == 0)) * vector * row.stride
-        )
-        halo = ceil_div((row.span - 1) * staging.pixel, staging.lanes * row.stride)
-        vectors = max(
-            max(1 << vectors.bit_length() >> 1, 4, tuning.staged_overlaps * halo) // smaller, 1
-        )
-        vectors = ceil_div(max(vectors, long_row // staging.step // smaller), abreast) * abreast
-        return staging._replace(columns=ceil_div(vectors * staging.step, staging.pixel))
+        whole_pixel = 1 if staging.transposed or staging.forms[-1].stride == 1 else staging.pixel
+        lanes = max(staging.lanes // fewer_lanes, 1 << (whole_pixel - 1).bit_length())
+        staging = staging._replace(lanes=lanes)
+        form, row, block = staging.form, staging.forms[-1], combiner.block(staging)
+        cached = tuning.staged_bytes // (lanes * sum(kind.size for kind in combiner.kinds))
+        overlap = (form.span - 1) // form.stride
+        least = max(tuning.staged_overlaps * overlap // smaller, 1)
+        if staging.transposed:
+            fitting = cached // (staging.pixel * form.stride * staging.slabs)
+            rows = max(fitting, least)
+            groups = max(rows // block.rows, 1) if overlap > fitting else ceil_div(rows, block.rows)
+            return staging._replace(rows=groups * block.rows)
+        rows = max(tuning.staged_rows // form.stride, least)
+        rows = block.rows * max(round(rows / block.rows), 1)
+        # The rows that a block of windows reads should stay in the level-1 cache.
+        read = staging.slabs * ((block.rows - 1) * form.stride + form.span)
+        fitting = cached // (max(read, rows * (overlap == 0)) * row.stride)
+        halo = ceil_div((row.span - 1) * staging.pixel, lanes * row.stride)
+        wanted = power_of_two(fitting), 4, tuning.staged_overlaps * halo, block.row // staging.step
+        vectors = ceil_div(max(max(wanted) // smaller, 1), block.vectors) * block.vectors
+        return staging._replace(rows=rows, columns=ceil_div(vectors * staging.step, staging.pixel))
 
 
-_SHRINKINGS = [(1, 1), (2, 1), (4, 1), *((8, 1 << power) for power in range(7))]
-"""For a huge window: how many times smaller a tile is made, and then a vector."""
+def fill_of(operation: Windowed) -> float | None:
+    """The value of its border, if that is a constant."""
+    if isinstance(operation, Bordered) and operation.borders[0].mode == "constant":
+        return operation.fill
+    return None

@@ -61,11 +61,9 @@ class RunningSums(NamedTuple):
 
     def emit(self, tile: Tile) -> None:
         code, staging, kind = tile.code, tile.staging, self.total
-        lanes, pixel, last = (
-            code.machine.vector_bits // kind.bits,
-            staging.pixel,
-            staging.form.kernel - 1,
-        )
+        lanes = code.machine.vector_bits // kind.bits
+        pixel = staging.pixel
+        last = staging.form.kernel - 1
         reducer, zeros = Reducer(code, self.arithmetic), code.value(0, kind, lanes)
 
         def cells(row: Int, column: Int) -> Value:

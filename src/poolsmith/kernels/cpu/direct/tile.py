@@ -1,17 +1,16 @@
 """One tile of the direct kernel: its cells staged, and what a combiner may do with them."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import cached_property, reduce
+from functools import reduce
 from typing import Any, NamedTuple, Protocol
 
 from poolsmith.core.windows import ceil_div
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.elements import Element
-from poolsmith.kernels.codegen.transposes import block_cells
 from poolsmith.kernels.codegen.vector import Int, Kind, Value, join, known, select
+from poolsmith.kernels.cpu.direct.spacing import Spacing
 from poolsmith.kernels.cpu.direct.staging import Block, Staging
 from poolsmith.kernels.cpu.runtime.memory import LINE
-from poolsmith.kernels.cpu.tuning import tuning_for
 
 
 class Combiner(Hashable, Protocol):
@@ -98,11 +97,11 @@ class Tile:
         self.code, self.staging, self.kinds, self.result = code, staging, combiner.kinds, result
         self.lanes, self.rows, self.arrays = staging.lanes, sink.rows, arrays
         self.planes = [scratch + place for place in places.planes]
-        self.own, self.tuning = scratch + places.own, tuning_for(code.machine)
+        self.own = scratch + places.own
         self._sink, self.length, self._vectors = sink, sink.length, combiner.block(staging).vectors
         self.corner = sink.corner
-        self.spacing = 1 if staging.transposed else staging.forms[-1].stride
-        """Staged pixels from one lane's window to the next."""
+        self.spacer = Spacing(staging, self.kinds[0])
+        self.spacing = self.spacer.pixels
 
     @property
     def height(self) -> Int:
@@ -137,61 +136,18 @@ class Tile:
         if spacing == 1:
             return self._load(origin, offset, kind)
         # Taps less than one spacing apart load the same vectors, which LLVM then shares.
-        phase = (
-            offset % lanes % (spacing * pixel) // pixel * pixel if isinstance(offset, int) else 0
-        )
-        vectors = range(0, spacing * lanes if self._halves else self._places(phase)[-1] + 1, lanes)
+        column = offset % lanes if isinstance(offset, int) else 0
+        phase = column % (spacing * pixel) // pixel * pixel
+        vectors = range(0, self.spacer.reach(phase), lanes)
         cells = join([self._load(origin, offset - phase + n, kind) for n in vectors])
-        return self.every_window(cells, phase)
+        return self.spacer.picked(cells, phase)
 
     def _load(self, origin: Int, offset: Int, kind: Kind) -> Value:
         return self.code.load(origin + offset * kind.size, kind, self.lanes)
 
-    def every_window(self, cells: Value, phase: int) -> Value:
-        """From a run of a row's cells, one tap of each window."""
-        if not self._halves:
-            places = self._places(phase)
-            return cells.pick(places + places[-1:] * (self.lanes - len(places)))
-        lanes, phase = self.lanes, phase // self.staging.pixel
-        vectors = [cells.pick(range(n, n + lanes)) for n in range(0, cells.lanes, lanes)]
-        while len(vectors) > 1:
-            picks, phase = self._halves[phase & 1], phase >> 1
-            vectors = [a.pick(picks, b) for a, b in zip(vectors[::2], vectors[1::2], strict=True)]
-        return vectors[0]
-
-    def in_order(self, windows: Value) -> Value:
-        cells = list(range(self.spacing * self.lanes))
-        while self._halves and len(cells) > self.lanes:
-            cells = [
-                cells[n + k] for n in range(0, len(cells), 2 * self.lanes) for k in self._halves[0]
-            ]
-        return (
-            windows.pick(sorted(range(self.lanes), key=cells.__getitem__))
-            if self._halves
-            else windows
-        )
-
-    @cached_property
-    def _halves(self) -> list[list[int]]:
-        """The even pixels of two vectors, and the odd ones, each within its block of lanes."""
-        block, pixel = block_cells(self.kinds[0], self.lanes), self.staging.pixel
-        if self.spacing not in (2, 4) or block % (self.spacing * pixel):
-            return []
-        lanes = [
-            n + v + k
-            for n in range(0, self.lanes, block)
-            for v in (0, self.lanes)
-            for k in range(block)
-        ]
-        return [[lane for lane in lanes if lane // pixel % 2 == odd] for odd in (0, 1)]
-
-    def _places(self, phase: int) -> list[int]:
-        pixel, lanes = self.staging.pixel, range(self.staging.step)
-        return [n // pixel * pixel * self.spacing + n % pixel + phase for n in lanes]
-
     def store(self, row: Int, column: Int, value: Value) -> None:
         """Results that are made of `tap`s."""
-        self.store_in_order(row, column, self.in_order(value))
+        self.store_in_order(row, column, self.spacer.in_order(value))
 
     def store_in_order(self, row: Int, column: Int, value: Value) -> None:
         sink, result = self._sink, self.result
@@ -246,11 +202,7 @@ class TileInPlace(Tile):
 
     def store(self, row: Int, column: Int, value: Value) -> None:
         super().store(row, column, value)
-        tests = [
-            t
-            for cells in self._loaded.values()
-            if (t := self._combiner.is_unfit(cells)) is not None
-        ]
-        if tests:
+        unfit = map(self._combiner.is_unfit, self._loaded.values())
+        if tests := [lanes for lanes in unfit if lanes is not None]:
             self.code.branch(reduce(Value.__or__, tests).any(), self._cells.report, likely=False)
         self._loaded.clear()

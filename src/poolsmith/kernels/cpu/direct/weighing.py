@@ -137,7 +137,9 @@ class WeightedSums(NamedTuple):
             for n, part in itertools.product(range(rows), range(spacing)):
                 cells = join(sums[n * abreast :][:abreast])
                 cells = (
-                    cells if spacing == 1 else tile.in_order(tile.every_window(cells, part * pixel))
+                    cells
+                    if spacing == 1
+                    else tile.spacer.in_order(tile.spacer.picked(cells, part * pixel))
                 )
                 code.store(tile.own + ((n * spacing + part) * phase + column) * size, cells)
         cells_at = (divmod(tap // pixel, spacing) for tap in staging.across)
@@ -158,10 +160,8 @@ class WeightedSums(NamedTuple):
                 )
                 for n in range(teeth)
             ]
-            gap, totals = (
-                taps.offsets[apart] - taps.offsets[0],
-                list[Any](sums or [0] * len(places)),
-            )
+            gap = taps.offsets[apart] - taps.offsets[0]
+            totals = list[Any](sums or [0] * len(places))
             load = cache(lambda place: code.load(start + place * kind.size, kind, tile.lanes))
             terms = [(p + n * gap, k, n) for k, p in enumerate(places) for n in range(teeth)]
             for place, k, n in sorted(terms):
