@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import xarray as xr
 import zarr
+from scipy import ndimage
 
 from poolsmith.files import blocks
 from tests.files.support import noise
@@ -166,3 +167,42 @@ def test_integers_whose_fill_value_is_nan_have_no_missing_cell(run, output):
     run("avg_pool(2)", f"x.nc -o {output}")
     found = xr.load_dataset(output)
     assert (found.u.item(), found.w.values.tolist()) == (0, [0, 0])
+
+
+@pytest.mark.parametrize("form", ["NETCDF4", "NETCDF3_CLASSIC"])
+def test_cells_with_netcdfs_default_fill_are_missing(run, form):
+    cells = np.ma.masked_equal([[0, 2, 0, 0], [4, 6, 0, 0]], 0)
+    with netCDF4.Dataset("x.nc", "w", format=form) as file:
+        file.createDimension("y", 2), file.createDimension("x", 4)
+        for dtype in ("f4", "f8", "i2", "i4"):
+            file.createVariable(dtype, dtype, ("y", "x"))[:] = cells
+        file.createVariable("whole", "i2", ("y", "x"))[:] = 7
+    run("avg_pool(2)", "x.nc -o y.nc")
+    y = load("y.nc")
+    for dtype in ("f4", "f8", "i2", "i4"):
+        np.testing.assert_array_equal(y[dtype], [[4, np.nan]])
+    assert y.whole.dtype == "int16"
+    run("avg_pool(2)", "x.nc/i2 -o y.npy")
+    assert np.load("y.npy")[0, 0] == 4
+
+
+@pytest.mark.parametrize("option", ["", "--raw"])
+def test_one_variable_never_replaces_its_whole_file(run, option):
+    climate().to_netcdf("x.nc")
+    assert "would be lost" in run.refused("max_pool(2)", f"x.nc/tas -o x.nc {option}")
+
+
+def test_other_dialects_keep_a_datasets_times_apart(run):
+    cells = noise((6, 8, 4), "float32")
+    xr.Dataset({"tas": (("lat", "lon", "time"), cells)}).to_netcdf("x.nc")
+    run("ndimage.median_filter(size=3)", "x.nc -o y.nc")
+    np.testing.assert_array_equal(load("y.nc").tas, ndimage.median_filter(cells, (3, 3, 1)))
+    assert "would mix" in run.refused("torch.max_pool2d(2)", "x.nc -o y.nc")
+
+
+def test_a_curved_grid_is_known_by_its_latitudes(run):
+    plane = ("j", "i"), np.tile([179.0, -179.0], (4, 3))
+    labels = {"nav_lat": (plane[0], np.ones((4, 6)), {"units": "degrees_north"}), "nav_lon": plane}
+    xr.Dataset({"tos": (("time", "j", "i"), np.ones((2, 4, 6)))}, labels).to_netcdf("x.nc")
+    run("avg_pool(2)", "x.nc -o y.nc")
+    assert load("y.nc").tos.shape == (2, 2, 3) and (abs(load("y.nc").nav_lon) == 180).all()

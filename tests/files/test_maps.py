@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import rasterio
+import rasterio.shutil
 import tifffile
 import xarray as xr
 from PIL import Image
@@ -14,6 +15,7 @@ from rasterio.control import GroundControlPoint
 from rasterio.enums import Resampling
 from rasterio.rpc import RPC
 from rasterio.transform import Affine, RPCTransformer
+from scipy import ndimage
 
 import poolsmith as ps
 from poolsmith.files import blocks
@@ -96,6 +98,7 @@ def test_control_points_and_a_satellites_model_follow_the_pixels(run):
     run("max_pool([2, 4])", "x.tif -o y.tif")
     with rasterio.open("y.tif") as y:
         assert [(p.row, p.col, p.x) for p in y.gcps[0]] == [(0, 0, 10), (4, 0, 10), (2, 3, 22)]
+        assert y.gcps[1] == "EPSG:32633"
         with RPCTransformer(model) as before, RPCTransformer(y.rpcs) as after:
             assert after.xy(2, 1, offset="ul") == pytest.approx(before.xy(4, 4, offset="ul"))
 
@@ -402,3 +405,52 @@ def test_stretched_means_are_exact_across_blocks(run, monkeypatch, masked):
         with rasterio.open("y.tif", **({"overview_level": level} if level >= 0 else {})) as y:
             wanted = ps.area_pool(np.ma.masked_equal(x, 0) * 1.0, y.shape, axis=(1, 2))
             assert_near(y.read(masked=True), wanted)
+
+
+@pytest.mark.parametrize(("operator", "output"), [(COPY, "y.png"), (None, "y.tif")])
+def test_control_points_keep_their_coordinate_system(run, operator, output):
+    points = [GroundControlPoint(r, c, 10 + c, 50 - r) for r, c in [(0, 0), (8, 0), (4, 12)]]
+    raster(noise((1, 8, 12)), transform=None, gcps=points, crs="EPSG:4326").close()
+    run(operator, f"x.tif -o {output}")
+    with rasterio.open(output) as y:
+        assert (len(y.gcps[0]), y.gcps[1].to_epsg()) == (3, 4326)
+
+
+def test_a_rotated_map_comes_back_from_netcdf(run):
+    turned = NORTH_UP @ Affine.rotation(20)
+    raster(noise((2, 8, 12)), transform=turned).close()
+    run("max_pool(2)", "x.tif -o y.nc")
+    run("max_pool(2)", "y.nc -o z.tif")
+    with rasterio.open("z.tif") as z:
+        assert z.crs == "EPSG:32633" and z.transform.almost_equals(turned @ Affine.scale(4))
+
+
+@pytest.mark.parametrize("operator", ["max_pool(2)", None])
+def test_no_output_replaces_a_file_that_holds_more_than_the_input(run, operator):
+    raster(noise((1, 8, 8))).close()
+    rasterio.shutil.copy("x.tif", "inner.vrt", driver="VRT")
+    Path("outer.vrt").write_text(Path("inner.vrt").read_text().replace("x.tif", "inner.vrt"))
+    for side in (8, 6):
+        tifffile.imwrite("two.tif", noise((side, side)), append=True)
+    for arguments in ("inner.vrt -o x.tif", "outer.vrt -o x.tif", "two.tif --series 0 -o two.tif"):
+        assert "would be lost" in run.refused(operator, arguments)
+    assert "would be lost" in run.refused(None, "x.tif -o x.tif")
+
+
+@pytest.mark.parametrize(
+    ("text", "wanted"),
+    [
+        ("median_filter(size=3)", lambda x: ndimage.median_filter(x, (1, 3, 3))),
+        ("maximum_filter(size=(3, 5))", lambda x: ndimage.maximum_filter(x, (1, 3, 5))),
+        ("minimum_filter(size=(3, 2, 1))", lambda x: ndimage.minimum_filter(x, (1, 3, 2))),
+        ("gaussian_filter(sigma=1)", lambda x: ndimage.gaussian_filter(x, (0, 1, 1))),
+        ("correlate1d(weights=[-1, 1], axis=0)", lambda x: ndimage.correlate1d(x, [-1, 1], 1)),
+    ],
+)
+def test_scipys_filters_keep_bands_apart_and_the_grid(run, text, wanted):
+    x = noise((3, 8, 12), "float32")
+    raster(x).close()
+    run(f"ndimage.{text}", "x.tif -o y.tif")
+    with rasterio.open("y.tif") as y:
+        assert y.transform == NORTH_UP
+        np.testing.assert_allclose(y.read(), wanted(x), atol=1e-6)

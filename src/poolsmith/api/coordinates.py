@@ -32,6 +32,7 @@ _SIZES = {
     "dz": "Z",
     "time_coverage_resolution": "T",
 }
+_LONGITUDES = {"lon", "lons", "longitude", "longitudes", "grid_longitude", "nav_lon", "xlong"}
 _OWN_SIZES = ("res", "resolution", "step", "spacing")
 _ONE_NUMBER = re.compile(r"(\s*)([-+]?\d*\.?\d+(?:[eE][-+]?\d+)?)(\D*)")
 
@@ -159,7 +160,7 @@ def is_longitude(name: Hashable, attributes: Mapping[Any, Any]) -> bool:
     units = str(attributes.get("units", "degrees")).lower()
     named = {str(name).lower(), str(attributes.get("standard_name"))}
     is_east = re.fullmatch(r"degrees?_?e(ast)?", units)
-    return bool(is_east or (named & {"lon", "longitude", "grid_longitude"} and "deg" in units))
+    return bool(is_east or (named & _LONGITUDES and "deg" in units))
 
 
 def resized(

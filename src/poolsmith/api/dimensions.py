@@ -46,13 +46,25 @@ def codes_of(names: Sequence[Any], coordinates: Mapping[Any, Any] | None = None)
     codes = [space.get(name) or _OTHERS.get(name) for name in folded]
     for axis, name in enumerate(names):
         if coordinates and name in coordinates and not codes[axis]:
-            said = map(coordinates[name].attrs.get, ("axis", "standard_name", "units"))
-            marks = {str(mark).lower() for mark in said}
+            marks = _marks(coordinates[name])
             codes[axis] = next((c for c in _MARKS if _MARKS[c] & marks and c not in codes), None)
+    if coordinates and not {"Y", "X"} & set(codes):
+        for dim, code in zip(_curved_plane(coordinates), "YX", strict=False):
+            codes = [code if name == dim else old for name, old in zip(names, codes, strict=True)]
     rest = "Q" if set(codes) & set("ZYX") else UNKNOWN
     if rest == "Q" and "c" in folded and "s" in folded:  # as a TIFF's samples are named
         codes[folded.index("s")] = "S"
     return "".join(code if code and code not in codes[:i] else rest for i, code in enumerate(codes))
+
+
+def _marks(coordinate: Any) -> set[str]:
+    return {str(coordinate.attrs.get(key)).lower() for key in ("axis", "standard_name", "units")}
+
+
+def _curved_plane(coordinates: Mapping[Any, Any]) -> Sequence[Hashable]:
+    """The two dimensions over which latitudes vary, as on an ocean model's grid."""
+    planes = {c.dims for c in coordinates.values() if c.ndim == 2 and _marks(c) & _MARKS["Y"]}
+    return planes.pop() if len(planes) == 1 else ()
 
 
 def pooled_axes(definition: Any, names: Sequence[Hashable], codes: str, shape: Shape) -> Shape:

@@ -55,6 +55,8 @@ class Stored:
     """GDAL's name for a raster that has just these cells."""
     notes: tuple[str, ...] = ()
     """What its user should be told."""
+    part_of: tuple[Path, ...] = ()
+    """The files of a mosaic, or one that holds more than this array. No output may replace them."""
 
     @property
     def nbytes(self) -> int:
@@ -118,6 +120,11 @@ def cannot(verb: str, path: Path, reason: object) -> PoolingError:
     """The refusal of a file, for a reason that is a text or an exception."""
     text = getattr(reason, "strerror", None) or str(reason) or type(reason).__name__
     return PoolingError(f"cannot {verb} {path}: {text}")
+
+
+def refuse_replacing(output: Path, part_of: Collection[Path]) -> None:
+    if output.is_file() and any(file.is_file() and output.samefile(file) for file in part_of):
+        raise cannot("write", output, "the input is read from it, and more than that would be lost")
 
 
 def require_in_sight(verb: str, path: Path, witness: Path) -> None:

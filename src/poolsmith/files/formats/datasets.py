@@ -48,6 +48,10 @@ class Address:
     def path(self) -> Path:
         return self.container / self.member
 
+    @property
+    def part_of(self) -> tuple[Path, ...]:
+        return (self.container,) if self.member else ()
+
 
 def address_of(path: Path) -> Address | None:
     """None unless `path` is a dataset, a member of a NetCDF file, or an array with coordinates."""
@@ -112,7 +116,24 @@ def open_dataset(address: Address) -> Any:
         if groups:
             listing = ", ".join(str(address.path / name) for name in groups[:5])
             raise ValueError(f"it holds groups, so name one of them, or a variable: {listing}")
-        return _around(dataset, member) if member else dataset
+        dataset = _around(dataset, member) if member else dataset
+        for name in labelled.gridded(dataset) if path.is_file() else ():
+            _declare_default_fill(address, name, dataset.variables[name])
+        return dataset
+
+
+def _declare_default_fill(address: Address, name: Hashable, variable: Any) -> None:
+    """Without a fill value of its own, netCDF stores its default in masked and unwritten cells.
+
+    It is declared only where a cell has it, since xarray then reads integers as floats. The default
+    of a byte or an unsigned type is too likely a real value, such as a saturated sensor's.
+    """
+    dtype = conventions.cell_type(variable.dtype, variable.attrs)
+    if dtype.kind in "if" and dtype.itemsize > 1 and not {*conventions.MISSING} & {*variable.attrs}:
+        fill = dtype.type(import_extra("netCDF4", "xarray").default_fillvals[dtype.str[1:]])
+        stored = _bare(address, name, variable)
+        if any((stored.read(box) == fill).any() for box in blocks.covering(stored)):
+            variable.attrs["_FillValue"] = fill
 
 
 def _require_whole(path: Path) -> None:
@@ -171,7 +192,7 @@ def open_variable(address: Address) -> Stored:
     stored = _bare(address, names[0], array.variable)
     with stores.reading_attributes(address.path):
         stored = store_notes.with_conventions(stored, address.path, array.attrs, array.dims)
-        return _placed(stored, address.path, dataset, array)
+        return _placed(replace(stored, part_of=address.part_of), address.path, dataset, array)
 
 
 def _placed(stored: Stored, path: Path, dataset: Any, array: Any) -> Stored:
@@ -188,15 +209,22 @@ def _placed(stored: Stored, path: Path, dataset: Any, array: Any) -> Stored:
                 placed[-1] = Dimension(code, name, step, unit or None, float(labels[0]))
     meaning = replace(stored.meaning, dimensions=tuple(placed))
     x, y = meaning.along("X"), meaning.along("Y")
+    links = sorted(_linked((), array.attrs) & set(dataset.variables))
+    mapping = {key: value for name in links for key, value in dataset[name].attrs.items()}
+    crs, stated = mapping.get("crs_wkt") or mapping.get("spatial_ref"), mapping.get("GeoTransform")
+    corner: Any = None
+    notes = []
     if x.step and y.step and x.origin is not None and y.origin is not None:
-        mappings = [dataset[n].attrs for n in _linked((), array.attrs) if n in dataset.variables]
-        texts = [said.get("crs_wkt") or said.get("spatial_ref") for said in mappings]
         corner = x.origin - x.step / 2, x.step, 0, y.origin - y.step / 2, 0, y.step
-        meaning = replace(
-            meaning, place=Place(next(filter(None, texts), None), corner, unit=x.unit)
-        )
-    note = f"{path}: these coordinates are no regular grid, and are not copied: {', '.join(uneven)}"
-    return replace(stored, meaning=meaning, notes=(*stored.notes, *[note] * bool(uneven)))
+    elif isinstance(stated, str) and x.name and y.name and not {x.name, y.name} & {*uneven}:
+        corner = tuple(map(float, stated.replace(",", " ").split()))  # a rotated map's
+    if corner:
+        meaning = replace(meaning, place=Place(crs, corner, unit=x.unit))
+    if corner and not crs and "grid_mapping_name" in mapping:
+        notes.append(f"{path}: its grid mapping has no crs_wkt, so no coordinate system is copied")
+    if names := ", ".join(uneven):
+        notes.append(f"{path}: these coordinates are no regular grid, and are not copied: {names}")
+    return replace(stored, meaning=meaning, notes=(*stored.notes, *notes))
 
 
 def in_blocks(address: Address, dataset: Any) -> Any:

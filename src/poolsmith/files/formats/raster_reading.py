@@ -130,6 +130,8 @@ def open_raster(path: Path, page: int = 0, bands_last: bool = True) -> Stored:
         )
         chunk = (*file.block_shapes[0], *bands)
         stored = Stored((*file.shape, *bands), dtype, reader, meaning, chunk, picture=True)
+        if driver == "VRT":
+            stored = replace(stored, part_of=_mosaic(rasterio, path))
     stored = replace(
         stored, fastest_first=(1, 0, 2) if bands else (), address=None if masked else address
     )
@@ -138,6 +140,16 @@ def open_raster(path: Path, page: int = 0, bands_last: bool = True) -> Stored:
         stored = declared.mask_as_missing(stored, wider(dtype))
     stored = replace(stored, shown=shown.of_palette(stored))
     return stored if bands_last or not bands else stored.transposed([2, 0, 1])
+
+
+def _mosaic(rasterio: Any, path: Path) -> tuple[Path, ...]:
+    """A VRT's files, and those of each VRT among them."""
+    found = [path.resolve()]
+    for part in found:
+        if part.suffix.lower() == ".vrt" and part.is_file():
+            with rasterio.open(part, driver="VRT") as file:
+                found += {Path(name).resolve() for name in file.files} - set(found)
+    return tuple(found)
 
 
 def _nodata(file: Any, dtype: DType) -> float | None:

@@ -96,7 +96,8 @@ def open_store(path: Path) -> Stored:
     if array is None:
         raise cannot("read", path, "it is a folder, but not a Zarr store (or not a finished one)")
     if is_group(array):
-        members = ", ".join(str(path / name) for name in sorted(array.keys())[:5]) or "it is empty"
+        names = levels_of(path, array) or sorted(array.keys())
+        members = ", ".join(str(path / name) for name in names[:5]) or "it is empty"
         raise cannot("read", path, f"it is a Zarr group, so name one of its arrays: {members}")
     with reading_attributes(path):
         return store_notes.with_notes(open_cells(path, array), path, array, image_around(path))

@@ -24,14 +24,14 @@ def pyramid(job: PyramidJob, console: Console) -> list[str]:
     stores.check_format(job.zarr_format)
     stores.group_format(job.output)
     stores.refuse_inside(job.output, job.input)
+    real = Path(os.path.realpath(job.output))
+    if Path(os.path.realpath(job.input)).is_relative_to(real):
+        raise cannot("write", job.output, "it holds the input, which would be lost")
     if job.output.suffix.lower() in SUFFIXES and not names_ome(job.output):
         return _optimised_geotiff(job, console)
     if not stores.names_a_store(job.output):
         reason = "a pyramid's name must end in .zarr, or in .tif for a GeoTIFF that is not OME"
         raise cannot("write", job.output, reason)
-    real = Path(os.path.realpath(job.output))
-    if Path(os.path.realpath(job.input)).is_relative_to(real):
-        raise cannot("write", job.output, "it holds the input, which would be lost")
     if stores.image_around(real):
         raise cannot("write", job.output, "it is a level of an image, which needs an array there")
     import_extra("ngff_zarr", "ome")

@@ -10,7 +10,7 @@ from poolsmith.api.marking import wider
 from poolsmith.core import checks
 from poolsmith.core.dtypes import held_by, is_bfloat16
 from poolsmith.files import coding, declared
-from poolsmith.files.arrays import Stored, cannot
+from poolsmith.files.arrays import Stored, cannot, refuse_replacing
 from poolsmith.files.formats.sources import open_source, spec_of
 from poolsmith.files.pyramid import axes, levels
 from poolsmith.files.pyramid.filling import Recipe
@@ -66,6 +66,7 @@ def recipe_of(
 
 def _opened(job: PyramidJob, path: Path, for_map: bool) -> Stored:
     source = open_source(path, job.series, job.layout, entries=True)
+    refuse_replacing(job.output, source.part_of)
     if source.shown and source.meaning.labels and job.method in ("mean", "median") and not job.raw:
         source = source.shown  # a mean of a palette's entries would be nonsense
     if 0 in source.shape or is_bfloat16(source.dtype):

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from importlib.util import find_spec
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,14 @@ from poolsmith.core.errors import PoolingError, import_extra
 from poolsmith.core.pool import Spec
 from poolsmith.core.quant import Quant
 from poolsmith.files import coding, declared, readings, workers
-from poolsmith.files.arrays import BoxWriter, Stored, ZarrStyle, cannot, show_notes
+from poolsmith.files.arrays import (
+    BoxWriter,
+    Stored,
+    ZarrStyle,
+    cannot,
+    refuse_replacing,
+    show_notes,
+)
 from poolsmith.files.coding import Coding
 from poolsmith.files.formats import datasets, stores
 from poolsmith.files.formats.sources import open_source, spec_of
@@ -86,8 +94,11 @@ def _run_dataset(job: FileJob, address: datasets.Address, console: Console) -> l
         if not definition.native:
             raise PoolingError(f"--layout cannot arrange a whole dataset for {job.operator}")
         definition = replace(definition, layout=job.layout if definition.axis is None else None)
+    refuse_replacing(job.output, address.part_of)
     source = datasets.open_dataset(address)
     try:
+        if not definition.native and (names := labelled.gridded(source)):
+            definition = layouts.for_dataset(definition, source[names[0]])
         result = Operator(definition)(datasets.in_blocks(address, source))
     except PoolingError as error:
         raise cannot("pool", address.path, error) from error
@@ -168,12 +179,15 @@ def _opened(job: FileJob, output: Output) -> tuple[Stored, list[Stored]]:
         layout = None  # an image is arranged in this one, which says nothing of the file
     is_mode = definition.native and definition.name == "mode_pool"
     first = open_source(path, job.series, layout, entries=is_mode or job.raw)
+    rest = [open_source(other, None, layout) for other in others]
+    for written, source in product(filter(None, (job.output, job.indices)), (first, *rest)):
+        refuse_replacing(written, source.part_of)
     if first.shown and not job.raw and _pools_what_is_shown(definition, first, output):
         first = first.shown
     held = output.held(first)
     if first.meaning.masked and not job.raw and "mask" not in held and "missing value" in held:
         first = declared.mask_as_missing(first, wider(first.dtype))
-    return first, [open_source(other, None, layout) for other in others]
+    return first, rest
 
 
 def _pools_what_is_shown(definition: Any, stored: Stored, output: Output) -> bool:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, TypeVar
 
-from poolsmith.api import conventions, effects, variables
+import numpy as np
+
+from poolsmith.api import conventions, dimensions, effects, variables
 from poolsmith.api.dimensions import UNKNOWN
 from poolsmith.api.operator import Operator, definition_of
 from poolsmith.api.sampling import Sampling
@@ -14,6 +16,7 @@ from poolsmith.core.errors import PoolingError
 from poolsmith.core.operations import Gradient, Mask, Operation, Totals
 from poolsmith.core.pool import Spec
 from poolsmith.dialects.axes import listed, numbered, pooled_axes
+from poolsmith.dialects.frameworks.ndimage import Filter
 from poolsmith.files import readings
 from poolsmith.files.arrays import BoxReader, Stored
 from poolsmith.files.meaning import names_for
@@ -97,6 +100,31 @@ def for_classes(definition: Any, source: Stored, layout: str | None) -> Any:
     return variables.for_classes(definition_of(found.operator), found.operation.shape)
 
 
+def for_dataset(definition: Any, main: Any) -> Any:
+    """Another dialect's operator, which goes by position, for a dataset with this variable."""
+    codes = dimensions.codes_of(main.dims, main.coords)
+    space = tuple(axis for axis, code in enumerate(codes) if code in "YX")
+    if isinstance(definition, Filter):
+        return _filtering(definition, space, main.ndim) if space else definition
+    axes = _axes(effects.outline(definition, main.shape, definition.usual_dtype))
+    if set(space) - set(axes) and any(codes[axis] in "TCS" for axis in axes):
+        raise PoolingError(
+            f"{definition.name} goes by position, and would mix the channels or times of "
+            f"({', '.join(map(str, main.dims))}): use one of poolsmith's own functions"
+        )
+    return definition
+
+
+def _filtering(definition: Any, space: tuple[int, ...], rank: int) -> Any:
+    """SciPy's filter over those axes, unless it names its own or has an entry for every one."""
+    given = definition.attributes
+    lengths = {np.shape(given.get(key))[:1] for key in ("size", "sigma")}
+    lists_all = (rank,) in lengths or np.ndim(given.get("footprint")) == rank
+    if lists_all or getattr(definition, "axes", ()) is not None:
+        return definition
+    return replace(definition, axes=space)
+
+
 def require_one_layout(operator: Operator, layout: str) -> None:
     own = own_layout(operator)
     if own and readings.canonical(own) != readings.canonical(layout):
@@ -127,6 +155,13 @@ def fit(operator: Operator, source: Stored, spec: Spec, layout: str | None) -> F
         return _as_it_is(operator, source, spec, None)
     refusals = []
     for reading in inferred:
+        if isinstance(definition, Filter):  # it takes any layout, and is told which axes
+            try:
+                over_space = _filtering(definition, _space_axes(reading.layout), len(spec.shape))
+                return _unarranged(Operator(over_space), spec, reading)
+            except PoolingError as refusal:
+                refusals.append(refusal)
+                continue
         for candidate, taken in _candidates(operator, reading.layout):
             try:
                 found = _fitted(candidate, spec, reading, taken)
@@ -137,7 +172,7 @@ def fit(operator: Operator, source: Stored, spec: Spec, layout: str | None) -> F
                 if not (layout or own) and "D" in taken and _mixes(found, "Z"):
                     readings.require_one_depth(source)
                 return found
-    if not (layout or own) and (
+    if not (layout or own or isinstance(definition, Filter)) and (
         _lists_its_axes(operator, source) or not (definition.native or source.picture)
     ):
         return _as_it_is(operator, source, spec, inferred[0])

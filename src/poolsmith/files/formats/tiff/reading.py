@@ -7,6 +7,7 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
+from xml.etree import ElementTree
 
 import numpy as np
 import tifffile
@@ -31,7 +32,9 @@ logging.getLogger("tifffile").addHandler(logging.NullHandler())
 
 def open_tiff(path: Path, number: int | None, bands_last: bool) -> Stored:
     with tiff_pages.reading(path), tifffile.TiffFile(path) as tiff:
-        series = tiff_pages.picked(tiff_pages.images(tiff), number)
+        images = tiff_pages.images(tiff)
+        series = tiff_pages.picked(images, number)
+        part_of = (path, *_ome_files(tiff, path)) if len(images) > 1 or series.is_multifile else ()
         page, notes = series.keyframe, _description(tiff, series)
         has_place = any(code in page.tags for code in GEO_TAGS)
         has_more = has_place or bool(sidecars.beside(path)) or _has_mask(tiff, page)
@@ -41,7 +44,9 @@ def open_tiff(path: Path, number: int | None, bands_last: bool) -> Stored:
         # GDAL sees one page, and nothing of its axes. A map's rows, columns and bands need no more.
         is_map = has_place and notes.get("axes") in ("YX", "YXS", "SYX")
         if is_plane and (is_map or ((has_more or has_notes) and not is_named)):
-            return raster_reading.open_raster(path, page.index, bands_last)
+            return replace(
+                raster_reading.open_raster(path, page.index, bands_last), part_of=part_of
+            )
         pages = tiff_pages.Pages(path, series, 0)
         meaning = _meaning(tiff, series, number or 0, _codes(tiff, series, notes), notes)
         if has_place:  # the pages of a stack of maps are dates or bands, unless it says otherwise
@@ -59,7 +64,12 @@ def open_tiff(path: Path, number: int | None, bands_last: bool) -> Stored:
         if picture and shown.is_only_a_picture(page):
             stored, picture = picture, None
         arrange = partial(_arranged, page, pages.sample_axis, bands_last)
-        return replace(arrange(stored), shown=picture and arrange(picture))
+        return replace(arrange(stored), shown=picture and arrange(picture), part_of=part_of)
+
+
+def _ome_files(tiff: Any, path: Path) -> set[Path]:
+    named = ElementTree.fromstring(tiff.ome_metadata).iter() if tiff.is_ome else ()
+    return {path.parent / entry.attrib["FileName"] for entry in named if entry.get("FileName")}
 
 
 def _has_mask(tiff: Any, page: Any) -> bool:
