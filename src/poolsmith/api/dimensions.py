@@ -45,7 +45,7 @@ def codes_of(names: Sequence[Any], coordinates: Mapping[Any, Any] | None = None)
     space = next((s for s in _SPACES if set(list(s)[-2:]) <= set(folded)), _SPACES[0])
     codes = [space.get(name) or _OTHERS.get(name) for name in folded]
     for axis, name in enumerate(names):
-        if coordinates and name in coordinates and not codes[axis]:
+        if not codes[axis] and coordinates and name in coordinates:
             marks = _marks(coordinates[name])
             codes[axis] = next((c for c in _MARKS if _MARKS[c] & marks and c not in codes), None)
     if coordinates and not {"Y", "X"} & set(codes):

@@ -1,7 +1,7 @@
 """The DataArrays and Datasets of xarray: which dimensions to pool, and each variable's part."""
 
 import sys
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -30,15 +30,15 @@ def pooled(run: Runner, definition: Any, x: Any, *others: Any) -> list[Any]:
     grid = _Grid(definition, x)
     arrays = [_in_order(other, x.dims) for other in others]
     values, *indices = grid.values(run, x.name, x.variable, arrays, among=False)
-    labels = grid.labelled(x.coords.to_dataset(), {}).coords
-    results = [xr.DataArray(values, labels).rename(x.name)]
-    results[0].encoding = values.encoding
-    return [*results, *(xr.DataArray(array, labels).rename(None) for array in indices)]
+    labels = grid.labels(x, x.coords.variables)
+    result = xr.DataArray(values, labels)
+    result.name, result.encoding = x.name, values.encoding
+    return [result, *(xr.DataArray(array, labels).rename(None) for array in indices)]
 
 
 def gridded(dataset: Any) -> list[Hashable]:
     """The variables that hold values and not positions, those with the most dimensions first."""
-    bounds = _bounds_of(dataset)
+    bounds = _bounds_of(dataset.variables)
     names = [
         name
         for name, variable in dataset.data_vars.items()
@@ -67,17 +67,23 @@ def _dataset(run: Runner, definition: Any, x: Any) -> Any:
         for name in names
         if set(x.variables[name].dims) & set(grid.dims)
     }
-    return grid.labelled(x, pooled)
+    new = pooled | grid.placed(x.variables, [name for name in x.data_vars if name not in pooled])
+    in_order = {name: new[name] for name in x.data_vars if name in new}
+    result = sys.modules["xarray"].Dataset(
+        in_order, grid.labels(x, x.variables), grid.resized(x.attrs)
+    )
+    result.encoding = {k: v for k, v in x.encoding.items() if k == "unlimited_dims"}
+    return result
 
 
-def _bounds_of(dataset: Any) -> dict[Hashable, Hashable]:
+def _bounds_of(among: Mapping[Any, Any]) -> dict[Hashable, Hashable]:
     """For each variable that holds bounds, the coordinate whose they are."""
     return {
         notes[key]: name
-        for name, variable in dataset.variables.items()
+        for name, variable in among.items()
         for notes in (variable.attrs, variable.encoding)
         for key in _BOUNDS
-        if isinstance(notes.get(key), str) and notes[key] in dataset.variables
+        if isinstance(notes.get(key), str) and notes[key] in among
     }
 
 
@@ -123,29 +129,34 @@ class _Grid:
     ) -> list[Any]:
         definition = self._along(name, variable.dims)
         values, *indices = variables.pooled(run, definition, name, variable, others, among)
-        values.attrs = coordinates.resized(values.attrs, self._by_code)
+        values.attrs = self.resized(values.attrs)
         return [values, *indices]
 
-    def labelled(self, old: Any, pooled: Mapping[Hashable, Any]) -> Any:
-        """A Dataset of the pooled variables, and of all others as they now must be."""
-        bounds, new = _bounds_of(old), {}
-        for name, variable in old.variables.items():
-            if name in pooled:
-                new[name] = pooled[name]
-            elif not self._unplaced & set(variable.dims):  # an unpooling's cells have no labels
-                parent = old.variables[bounds[name]] if name in bounds else None
-                new[name] = self._positions(name, variable, parent)
-        moved = {*self._windows, *self._unplaced}
-        stale = [name for name, v in old.coords.items() if moved & set(v.dims)]
-        # Starting from the old coordinates keeps the indexes of those that did not move.
-        result = old.coords.to_dataset().drop_vars(stale)
-        for name in result.coords:
-            result.variables[name].attrs = new[name].attrs
-        result = result.assign_coords({name: new[name] for name in stale if name in new})
-        result = result.assign({name: new[name] for name in old.data_vars if name in new})
-        result.attrs = coordinates.resized(old.attrs, self._by_code)
-        result.encoding = {k: v for k, v in old.encoding.items() if k == "unlimited_dims"}
-        return result
+    def labels(self, old: Any, among: Mapping[Any, Any]) -> Any:
+        """The coordinates of a DataArray or a Dataset, put together without xarray's alignment."""
+        xr, moved = sys.modules["xarray"], {*self._windows, *self._unplaced}
+        coords, indexes = old.coords, old.xindexes
+        new = self.placed(among, coords)
+        stale = {name for name, v in coords.variables.items() if moved & set(v.dims)}
+        fresh = xr.Coordinates({name: new[name] for name in new if name in stale})
+        kept = {
+            name: index
+            for name, index in indexes.items()
+            if not stale & set(indexes.get_all_coords(name))
+        }
+        return xr.Coordinates(new | dict(fresh.variables), kept | dict(fresh.xindexes))
+
+    def placed(self, among: Mapping[Any, Any], names: Iterable[Hashable]) -> dict[Hashable, Any]:
+        """Those variables, which hold no values to pool, as they now must be."""
+        bounds = _bounds_of(among)
+        return {
+            name: self._positions(name, among[name], among.get(bounds.get(name)))
+            for name in names
+            if not self._unplaced & set(among[name].dims)  # an unpooling's cells have no labels
+        }
+
+    def resized(self, attributes: Mapping[Any, Any]) -> dict[Any, Any]:
+        return coordinates.resized(attributes, self._by_code)
 
     def _along(self, name: Hashable, dims: Sequence[Hashable]) -> Any:
         """The operator for a variable, which may have only some of the pooled dimensions."""
@@ -174,9 +185,7 @@ class _Grid:
         windows = {a: self._windows[d] for a, d in enumerate(variable.dims) if d in self._windows}
         if not windows:
             kept = variable.copy(deep=False)
-            kept.attrs = (
-                coordinates.resized(kept.attrs, self._by_code) if not kept.ndim else kept.attrs
-            )
+            kept.attrs = kept.attrs if kept.ndim else self.resized(kept.attrs)
             return kept
         if np.dtype(variable.dtype.type).kind in "iuf":
             variable = variables.decoded(variable)

@@ -18,8 +18,9 @@ def pooled(run: Runner, definition: Any, x: Any, *others: Any) -> list[Any]:
     pd = sys.modules["pandas"]
     if definition.native:
         definition = replace(definition, layout=None, axis=_axes(definition, x))
+    dtypes = [x.dtype] if x.ndim == 1 else x.dtypes.tolist()
     by_column = x.ndim == 2 and definition.native and definition.axis == (0,)
-    by_column = by_column and (x.dtypes.nunique() > 1 or _is_nullable(x))
+    by_column = by_column and (len(set(dtypes)) > 1 or _is_nullable(dtypes))
     others = tuple(o.to_numpy() if isinstance(o, pd.Series | pd.DataFrame) else o for o in others)
     if by_column:
         columns = [
@@ -29,7 +30,7 @@ def pooled(run: Runner, definition: Any, x: Any, *others: Any) -> list[Any]:
         parts = zip(*columns, strict=True)
         results = [pd.concat(part, axis=1).set_axis(x.columns, axis=1) for part in parts]
     else:
-        results = _whole(run, definition, x, others)
+        results = _whole(run, definition, x, dtypes, others)
     results[0].attrs = x.attrs
     return results
 
@@ -43,19 +44,21 @@ def _axes(definition: Any, x: Any) -> tuple[int, ...]:
     return tuple(definition.axes(x.shape))
 
 
-def _is_nullable(x: Any) -> bool:
-    return not all(isinstance(dtype, np.dtype) for dtype in ([x.dtype] if x.ndim < 2 else x.dtypes))
+def _is_nullable(dtypes: list[Any]) -> bool:
+    return not all(isinstance(dtype, np.dtype) for dtype in dtypes)
 
 
-def _whole(run: Runner, definition: Any, x: Any, others: tuple[Any, ...]) -> list[Any]:
+def _whole(
+    run: Runner, definition: Any, x: Any, dtypes: list[Any], others: tuple[Any, ...]
+) -> list[Any]:
     pd = sys.modules["pandas"]
-    for name, dtype in [(x.name, x.dtype)] if x.ndim == 1 else x.dtypes.items():
+    for name, dtype in zip([x.name] if x.ndim == 1 else x.columns, dtypes, strict=True):
         if dtype.kind not in "biuf" or (x.ndim == 2 and not isinstance(dtype, np.dtype)):
             raise PoolingError(
                 f"the column {name!r} has dtype {dtype}, which cannot be pooled here: "
                 "drop it, or make it the index"
             )
-    if _is_nullable(x):
+    if _is_nullable(dtypes):
         cells = x.to_numpy(getattr(x.dtype, "numpy_dtype", float), na_value=0)
         results, gaps = masked.without(run, definition, cells, x.isna().to_numpy(), *others)
         arrays = [pd.array(result) for result in results]
