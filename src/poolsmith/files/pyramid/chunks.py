@@ -55,7 +55,7 @@ class ChunkWriter:
                 cells = block[subscript(held, box)]
                 if cells.shape != sides:
                     chunk[...] = 0
-                chunk[subscript(held, held)] = cells
+                _copy(cells, chunk[subscript(held, held)])
                 index = tuple(run.start // n for run, n in zip(held, sides, strict=True))
                 path = self.folder / array.metadata.encode_chunk_key(index)
                 if index[:-1] != made:
@@ -64,3 +64,11 @@ class ChunkWriter:
                 path.write_bytes(encoder.encode(chunk) if encoder else chunk.data)
         except OSError as error:
             raise cannot("write", name, error) from error
+
+
+def _copy(cells: Array, target: Array) -> None:
+    """NumPy copies short rows about twice as fast if each is one element."""
+    if cells.dtype == target.dtype and cells.strides[-1] == cells.itemsize:
+        row = f"V{cells.shape[-1] * cells.itemsize}"
+        cells, target = cells.view(row), target.view(row)
+    target[...] = cells

@@ -1,14 +1,14 @@
 """Making a pyramid's levels. Each block of the input is read once, and gives its part of them all.
 
-A mean is always made from level 0, so that it is rounded once and weighs every cell alike. Any
-other level is made from the one above it.
+A mean is always made from level 0 or from sums of it, so that it is rounded once and weighs every
+cell alike. Any other level is made from the one above it.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
-from functools import partial
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,7 +16,7 @@ import numpy as np
 from poolsmith import kernels
 from poolsmith.api import effects
 from poolsmith.core.boxes import Box, subscript
-from poolsmith.core.dtypes import Array, Shape, element_type
+from poolsmith.core.dtypes import Array, DType, Shape, element_type, is_float
 from poolsmith.dialects.definition import Call
 from poolsmith.dialects.registry import define
 from poolsmith.files import blocks, streaming
@@ -27,6 +27,9 @@ from poolsmith.files.workers import Workers
 
 _WORKING_BYTES = 128 * 2**20
 """Local threads hold at most this much of the input between them, or one block."""
+_SUMMED_TYPES = ("uint8", "int8", "uint16", "int16", "float32")  # float64 has digits to spare
+_SUMMED_CELLS = 64
+"""From windows of this size on, keeping their sums costs less than reading level 0 again."""
 
 
 class Target(NamedTuple):
@@ -61,6 +64,10 @@ class _Step(NamedTuple):
     factors: Sequence[Fraction]
     """From level 0."""
     write: Any
+    follows: bool
+    """Whether it pools what the step before it made, and not level 0."""
+    sums_of: Shape | None = None
+    """The shape of level 0, if the pool gives sums that are yet to be divided."""
 
 
 @dataclass(frozen=True)
@@ -69,26 +76,39 @@ class _Task:
     write_copy: BoxWriter | None
     coding: Coding
     steps: Sequence[_Step]
-    cascades: bool
 
     def __call__(self, box: Box) -> None:
         """Makes the outputs whose windows start in the box. An exact area's may end beyond it."""
         parts = [(step, _starting_in(box, step.factors)) for step in self.steps]
         made = [(step, part, step.pool.halo(part)) for step, part in parts if all(part)]
-        runs = zip(box, *(halo for *_, halo in made if not self.cascades), strict=True)
+        runs = zip(box, *(halo for step, _, halo in made if not step.follows), strict=True)
         reach = tuple(range(run.start, max(r.stop for r in (run, *more))) for run, *more in runs)
-        cells, coded = self.read(reach), None
+        cells = self.read(reach)
         if self.write_copy:
             self.write_copy(box, cells[subscript(box, reach)])
-        for (pool, _, write), outputs, halo in made:
-            if coded is None or self.cascades:
-                coded = np.asarray(self.coding.encoded(cells), pool.dtype)
-            tile, held = pool.tile(outputs), subscript(halo, halo if self.cascades else reach)
+        if made:
+            first = last = np.asarray(self.coding.encoded(cells), self.coding.working)
+        for (pool, factors, write, follows, sums_of), outputs, halo in made:
+            if follows and not sums_of:
+                last = np.asarray(self.coding.encoded(cells), pool.dtype)
+            tile = pool.tile(outputs)
             # Without its place in the array, a block shares its kernel with those like it.
             tile = replace(tile, windows=tuple(windows.placeless() for windows in tile.windows))
             with kernels.threading_as(1):
-                cells = self.coding.decoded(*kernels.run(tile, coded[held]))
+                held = last[subscript(halo, halo)] if follows else first[subscript(halo, reach)]
+                (last,) = kernels.run(tile, held)
+            if sums_of:
+                cells = _means(last, outputs, factors, sums_of, self.coding.result)
+            else:
+                cells = self.coding.decoded(last)
             write(outputs, cells)
+
+
+def _means(sums: Array, box: Box, factors: Sequence[Fraction], shape: Shape, dtype: DType) -> Array:
+    axes = zip(box, map(int, factors), shape, strict=True)
+    sides = [np.minimum(n - f * np.arange(run.start, run.stop), f) for run, f, n in axes]
+    means = sums / reduce(np.multiply.outer, sides)
+    return np.asarray(means if is_float(dtype) else np.rint(means, out=means), dtype)
 
 
 def _starting_in(box: Box, factors: Sequence[Fraction]) -> Box:
@@ -105,20 +125,33 @@ def fill(
     def origin(number: int) -> int:
         return number - 1 if cascades else 0
 
-    steps = []
+    has_gaps = recipe.template.nodata is not None or recipe.template.skipna
+    adds = not (cascades or has_gaps) and type(recipe.coding) is Coding
+    adds = adds and source.dtype.name in _SUMMED_TYPES
+    steps: list[_Step] = []
     for number, level in list(enumerate(levels))[1:]:
         axes = list(zip(source.shape, block, level.factors, strict=True))
         above, scales = levels[origin(number)], list(map(Fraction, level.factors))
         is_uneven = stretches and any(n > f and n % f for n, _, f in axes)
         if any(b < n and b % f for n, b, f in axes) or (is_uneven and cascades):
             break
+        follows, sums_of = cascades and number > 1, None
         if is_uneven:
             scales = list(map(Fraction, source.shape, level.shape))
             pool = recipe.described(_by_area(recipe.template, level.shape), source.shape)
+        elif adds and math.prod(level.factors) >= _SUMMED_CELLS:
+            follows, sums_of = bool(steps and steps[-1].sums_of), source.shape
+            above = levels[number - 1] if follows else above
+            dtype = np.dtype("float64") if follows else recipe.coding.working
+            adding = define(
+                "array", "sum_pool", (1,), {"axis": recipe.template.axis, "dtype": "float64"}
+            )
+            adding = pool_of(adding, above.shape, step_between(above, level))
+            pool = adding.describe(Call.checked(above.shape, dtype))
         else:
             pool = recipe.pool(above.shape, step_between(above, level))
-        steps.append(_Step(pool, scales, targets[number].write))
-    task = _Task(source.read, targets[0].write, recipe.coding, steps, cascades)
+        steps.append(_Step(pool, scales, targets[number].write, follows, sums_of))
+    task = _Task(source.read, targets[0].write, recipe.coding, steps)
     threads = _WORKING_BYTES // (math.prod(block) * recipe.coding.working.itemsize)
     team.each(task, blocks.boxes(source.shape, block), max(threads, 1))
     # The windows of the other levels cross the blocks, so what they pool is read back.
@@ -142,7 +175,7 @@ def fill(
 def copy(team: Workers, stored: Stored, write: BoxWriter, unit: Shape) -> None:
     """In blocks that hold whole units."""
     threads = _WORKING_BYTES // max(math.prod(unit) * stored.dtype.itemsize, blocks.BLOCK_BYTES)
-    task = _Task(stored.read, write, Coding(stored.dtype, stored.dtype), (), False)
+    task = _Task(stored.read, write, Coding(stored.dtype, stored.dtype), ())
     team.each(task, blocks.covering(stored, unit), max(threads, 1))
 
 
