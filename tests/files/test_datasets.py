@@ -9,6 +9,7 @@ import xarray as xr
 import zarr
 from scipy import ndimage
 
+import poolsmith as ps
 from poolsmith.files import blocks
 from tests.files.support import noise
 
@@ -206,3 +207,27 @@ def test_a_curved_grid_is_known_by_its_latitudes(run):
     xr.Dataset({"tos": (("time", "j", "i"), np.ones((2, 4, 6)))}, labels).to_netcdf("x.nc")
     run("avg_pool(2)", "x.nc -o y.nc")
     assert load("y.nc").tos.shape == (2, 2, 3) and (abs(load("y.nc").nav_lon) == 180).all()
+
+
+def test_an_enum_holds_classes(run):
+    with netCDF4.Dataset("x.nc", "w") as file:
+        file.createDimension("y", 2), file.createDimension("x", 2)
+        kinds = file.createEnumType("u1", "kinds", {"clear": 0, "ice cloud": 8})
+        file.createVariable("sky", kinds, ("y", "x"))[:] = np.uint8([[0, 8], [8, 8]])
+    run("avg_pool(2)", "x.nc -o y.nc")
+    for y in (load("y.nc"), ps.avg_pool(load("x.nc"), 2)):
+        assert (y.sky.item(), y.sky.flag_meanings) == (8, "clear ice_cloud")
+    assert "by mode" in run(None, "x.nc -o y.tif").out
+
+
+@pytest.mark.parametrize("mode", ["reflect", "constant"])
+@pytest.mark.parametrize(
+    ("name", "key"), [("uniform", "size"), ("gaussian", "sigma"), ("median", "size")]
+)
+def test_scipys_filters_see_unpacked_values(run, name, key, mode):
+    stored = xr.DataArray(noise((6, 8), "float32"), dims=("y", "x"), attrs={"add_offset": 40.0})
+    stored.to_dataset(name="tas").to_netcdf("x.nc")
+    run(f"ndimage.{name}_filter({key}=3, mode='{mode}')", "x.nc -o y.nc")
+    wanted = getattr(ndimage, f"{name}_filter")(load("x.nc").tas.values, 3, mode=mode)
+    np.testing.assert_allclose(load("y.nc").tas, wanted, rtol=1e-5)
+    assert ("add_offset" in load("y.nc").tas.encoding) == (mode == "reflect")

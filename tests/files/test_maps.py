@@ -454,3 +454,10 @@ def test_scipys_filters_keep_bands_apart_and_the_grid(run, text, wanted):
     with rasterio.open("y.tif") as y:
         assert y.transform == NORTH_UP
         np.testing.assert_allclose(y.read(), wanted(x), atol=1e-6)
+
+
+def test_an_old_table_of_classes_goes_with_its_raster(run):
+    raster(noise((1, 4, 4))).close()
+    Path("x.tif.vat.dbf").touch()
+    run("max_pool(2)", "x.tif -o x.tif")
+    assert not Path("x.tif.vat.dbf").exists()

@@ -333,7 +333,7 @@ def test_bits_are_no_label_image_and_any_name_is_text(run):
     assert "image-label" not in zarr.open("p.zarr").attrs["ome"]
 
 
-@pytest.mark.parametrize("dtype", ["u1", "f4"])
+@pytest.mark.parametrize("dtype", ["u1", "i4", "f4"])
 @pytest.mark.parametrize("shape", [(12, 44, 52), (13, 44, 54)])
 def test_deep_means_are_rounded_once_in_whole_and_ragged_blocks(run, monkeypatch, dtype, shape):
     monkeypatch.setitem(grid.CHUNK_SIDES, 3, 8)
@@ -345,3 +345,11 @@ def test_deep_means_are_rounded_once_in_whole_and_ragged_blocks(run, monkeypatch
         sides = [min(2**level, n) for n in shape]
         wanted = ps.avg_pool(x, sides, ceil_mode=True, count_include_pad=False)
         np.testing.assert_array_equal(zarr.open(f"y.zarr/{level}")[:], wanted)
+
+
+def test_an_image_among_labels_gets_modes_without_saying_so(run):
+    labels = zarr.open_group("x.zarr", mode="w", zarr_format=2).create_group("labels")
+    image_at(labels.create_group("nuclei"), X[0] % 3)
+    run(None, "x.zarr/labels/nuclei -o p.zarr")
+    check_levels(X[0] % 3, 2, "mode")
+    assert "nuclei/0" in run.refused("max_pool(2)", "x.zarr/labels/nuclei -o y.npy")

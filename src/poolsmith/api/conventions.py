@@ -46,6 +46,17 @@ def holds_classes(attributes: Mapping[Any, Any]) -> bool:
     return any(key in attributes for key in FLAGS)
 
 
+def with_flags(variable: Any) -> Any:
+    """Of xarray's. The members of a netCDF enum are classes, which CF's flags say in any format."""
+    members = (getattr(variable.encoding.get("dtype"), "metadata", None) or {}).get("enum")
+    if not members or holds_classes(variable.attrs):
+        return variable
+    variable, values = variable.copy(deep=False), [*members.values()]
+    variable.attrs["flag_values"] = np.array(values, variable.encoding["dtype"].str)
+    variable.attrs["flag_meanings"] = " ".join(name.replace(" ", "_") for name in members)
+    return variable
+
+
 def after(effect: Effect, attributes: Mapping[Any, Any]) -> dict[Any, Any]:
     """Those that are still true of the results."""
     untrue = {"actual_range", *(() if effect.keeps_range else RANGES)}

@@ -11,6 +11,7 @@ from poolsmith.core import checks
 from poolsmith.core.borders import Bordered
 from poolsmith.core.dtypes import DType, Shape, finite_range, is_float
 from poolsmith.core.footprints import Footprint
+from poolsmith.core.reductions import Quantile
 from poolsmith.core.weights import Area, Weighted
 from poolsmith.core.windows import Proportional, Windows
 from poolsmith.dialects.definition import Call, Definition
@@ -71,15 +72,21 @@ _AVERAGES = ("avg_pool", "adaptive_avg_pool", "global_avg_pool", "area_pool")
 def effect_of(definition: Definition, operation: Any) -> Effect:
     if definition.native and definition.name in _BY_NAME:
         return _BY_NAME[definition.name]
+    # A constant border is in the units of the stored numbers, as padding's zeros are.
+    is_filled = isinstance(operation, Bordered) and operation.borders[0].mode == "constant"
     while isinstance(operation, Bordered | Footprint):
         operation = operation.inner if isinstance(operation, Bordered) else operation.box
     if isinstance(operation, Weighted):
         windows: Any = operation.windows
-        overhangs = any(w.before > 0 or w.after > 0 for w in windows)
-        return Effect.MEAN if blends(definition) and not overhangs else Effect.LINEAR
+        overhangs = is_filled or any(w.before > 0 or w.after > 0 for w in windows)
+        return Effect.MEAN if _are_shares(operation.weights) and not overhangs else Effect.LINEAR
     reduction = getattr(operation, "reduction", None)
     if reduction is None:
         return Effect.MOVES
+    if is_filled:
+        return Effect.LINEAR if reduction.linear else Effect.NORM
+    if isinstance(reduction, Quantile):
+        return Effect.RANK
     if not reduction.linear:
         return Effect.PICKS if reduction.selects else Effect.NORM
     counts_zeros = any(
@@ -99,7 +106,10 @@ def blends(definition: Definition) -> bool:
     if not refuses_gaps(definition):
         return averages(definition)
     weights = definition.attributes["weights"]
-    axes = weights if listed_axes(definition) else [weights]
+    return _are_shares(weights if listed_axes(definition) else [weights])
+
+
+def _are_shares(axes: Any) -> bool:
     shares = math.prod(map(math.fsum, axes))
     return bool(min(map(min, axes)) >= 0 and abs(shares - 1) < _ROUNDED_WEIGHTS)
 

@@ -29,7 +29,7 @@ def pooled(
 ) -> list[Any]:
     """`among` says that it is one of a Dataset's, which the user did not single out."""
     try:
-        return _pooled(run, definition, variable, others, among)
+        return _pooled(run, definition, conventions.with_flags(variable), others, among)
     except PoolingError as error:
         if not among:
             raise

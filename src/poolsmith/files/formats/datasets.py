@@ -118,7 +118,9 @@ def open_dataset(address: Address) -> Any:
             raise ValueError(f"it holds groups, so name one of them, or a variable: {listing}")
         dataset = _around(dataset, member) if member else dataset
         for name in labelled.gridded(dataset) if path.is_file() else ():
-            _declare_default_fill(address, name, dataset.variables[name])
+            variable = dataset.variables[name]
+            variable.attrs = conventions.with_flags(variable).attrs
+            _declare_default_fill(address, name, variable)
         return dataset
 
 

@@ -6,7 +6,16 @@ from pathlib import Path
 
 from poolsmith.core import atomic
 
-_AFTER_NAME = (".aux.xml", ".msk", ".ovr", ".msk.ovr", ".ovr.aux.xml", ".msk.aux.xml", ".aux")
+_AFTER_NAME: tuple[str, ...] = (
+    ".aux.xml",
+    ".msk",
+    ".ovr",
+    ".msk.ovr",
+    ".ovr.aux.xml",
+    ".msk.aux.xml",
+    ".aux",
+)
+_AFTER_NAME += (".vat.dbf", ".vat.cpg")
 _PICTURES = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".jp2", ".bmp", ".gif")
 
 

@@ -100,7 +100,13 @@ def open_store(path: Path) -> Stored:
         members = ", ".join(str(path / name) for name in names[:5]) or "it is empty"
         raise cannot("read", path, f"it is a Zarr group, so name one of its arrays: {members}")
     with reading_attributes(path):
-        return store_notes.with_notes(open_cells(path, array), path, array, image_around(path))
+        around = image_around(path)
+        stored = store_notes.with_notes(open_cells(path, array), path, array, around)
+    # A label image need not say that it is one, since its place does.
+    above = around and path.resolve().parents[len(Path(around[1]).parts) - 1].parent
+    if above and above.name == "labels" and node_at(above) is not None:
+        return replace(stored, meaning=replace(stored.meaning, labels=True))
+    return stored
 
 
 def open_cells(path: Path, array: Any) -> Stored:
