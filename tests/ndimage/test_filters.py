@@ -120,3 +120,9 @@ def test_refusals_suit_either_handler(call, message):
     with pytest.raises(RuntimeError, match=message) as caught:
         call(np.ones((4, 4)))
     assert isinstance(caught.value, ps.PoolingError)
+
+
+@pytest.mark.parametrize("kind", [list, np.array])
+def test_weights_may_be_booleans(kind):
+    x, weights = np.arange(9.0), kind([True, False, True])
+    assert np.array_equal(ndimage.correlate1d(x, weights), scipy.ndimage.correlate1d(x, weights))

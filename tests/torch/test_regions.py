@@ -67,8 +67,24 @@ def test_refusals(pool):
         ((X, BOXES[:, 1:], 2), "each needs a row"),
         ((X, [BOXES], 2), "a list of boxes"),
         ((X, BOXES.numpy(), 2), "must be a tensor"),
+        ((X.numpy(), BOXES, 2), "input is a ndarray"),
         ((X, BOXES, 0), "output_size=0"),
         ((X.long(), BOXES, 2), "float type"),
     ]:
         with pytest.raises(ps.PoolingError, match=message):
             pool(*arguments)
+
+
+@both
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_forward_mode_is_refused_and_not_zero(pool):
+    with pytest.raises(ps.PoolingError, match=f"{pool.__name__} is not offered by forward-mode"):
+        torch.func.jvp(lambda x: pool(x, BOXES, 2), (X,), (X,))
+    one = torch.ones((), dtype=X.dtype)  # a map without a tangent is a constant
+    assert_close(*torch.func.jvp(lambda gain: gain * pool(X, BOXES, 2), (one,), (one,)))
+
+
+@both
+@pytest.mark.parametrize("kind", [np.array, torch.tensor])
+def test_a_size_may_be_an_array(pool, kind):
+    assert_close(pool(X, BOXES, kind([2, 3])), pool(X, BOXES, (2, 3)))

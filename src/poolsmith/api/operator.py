@@ -281,6 +281,11 @@ class Operator:
             from poolsmith.api import lazy
 
             return lazy.call(describing, inputs[0], options, out)
+        if self._definition.box_names and any(map(intake.is_dask_array, inputs)):
+            raise PoolingError(
+                f"{self._definition.name} is not offered by Dask, since a box may lie in any "
+                "chunk: call compute() first"
+            )
         arrays = inputs if plain else _arrays(names, inputs, gpu=True)
         targets = () if out is None else intake.as_outputs(out, arrays)
         key: tuple[Any, ...] = (self._key, len(arrays), options)

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from poolsmith.core.dtypes import Array, DType, Shape
+from poolsmith.core.dtypes import Array, DType, Shape, working_float
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.footprints import Footprint
 from poolsmith.core.pool import Numbering, Pool, Spec, Windowed, resized
@@ -159,15 +159,17 @@ class Bordered(Windowed):
         return x
 
     def folded(self, padded: Array) -> Array:
-        """The transpose of `padded`: each cell gets the sum over its positions."""
+        """The transpose of `padded`: each cell gets the sum over its positions, in a wide float."""
         for axis, border in zip(self.axes, self.borders, strict=True):
             along, positions = padded.swapaxes(0, axis), np.arange(border.length)
             own = range(max(border.before, 0), min(border.before + border.size, border.length))
-            sums = np.zeros_like(along, shape=(border.size, *along.shape[1:]))
+            sums = np.zeros_like(
+                along, working_float(along.dtype), shape=(border.size, *along.shape[1:])
+            )
             sums[own.start - border.before : own.stop - border.before] = along[own.start : own.stop]
             if border.mode != "constant":
                 others = np.delete(positions, slice(own.start, own.stop))
-                np.add.at(sums, border.cells(others), along[others])
+                np.add.at(sums, border.cells(others), along[others].astype(sums.dtype))
             padded = sums.swapaxes(0, axis)
         return padded
 

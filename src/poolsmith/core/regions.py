@@ -66,7 +66,8 @@ class Regions:
         if shape[1:] != (5 - len(images),):
             row = "x1, y1, x2, y2" if images else "batch index, x1, y1, x2, y2"
             raise PoolingError(f"the boxes have shape {shape}: each needs a row of ({row})")
-        if images and (images[0].shape != shape[:1] or images[0].dtype.kind not in "iu"):
+        whole = images and (images[0].dtype.kind in "iu" or not shape[0])  # [] is float64
+        if images and (images[0].shape != shape[:1] or not whole):
             raise PoolingError(
                 f"the batch indices are {images[0].dtype} of shape {images[0].shape}: "
                 f"they must be {shape[0]} integers, one for each box"

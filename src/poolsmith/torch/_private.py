@@ -99,6 +99,10 @@ def is_transforming() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
+def has_tangent(x: Tensor) -> bool:
+    return forward_ad._current_level >= 0 and forward_ad.unpack_dual(x).tangent is not None  # type: ignore[no-untyped-call]
+
+
 def starts_transform(target: object) -> bool:
     """Whether a captured graph's call turns `is_transforming` on."""
     name = getattr(target, "__name__", "")

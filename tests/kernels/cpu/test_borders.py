@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import poolsmith as ps
-from poolsmith.core.dtypes import is_float
+from poolsmith.core.dtypes import element_type, is_float
 from tests.kernels.cases import SUPPORTED, assert_same, pick, random_values, rearranged
 from tests.kernels.windows import PAD_MODES, by_numpy, geometry, padded
 
@@ -158,3 +158,10 @@ def test_an_average_of_present_cells_steps_off_nodata(dtype, pair, nodata, wante
 def test_refusals_name_the_rule(options, message):
     with pytest.raises(ps.PoolingError, match=message):
         ps.max_pool(np.zeros((5, 5), "int64"), 3, 1, 1, **options)
+
+
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_a_half_types_gradient_adds_its_border_in_float32(dtype):
+    op = ps.parse("avg_pool(8192, 1, 'causal', pad_mode='edge')")
+    x = np.ones(8192, element_type(dtype))
+    np.testing.assert_allclose(float(op.backward(x, x)[0]), 8193 / 2, 0.01)

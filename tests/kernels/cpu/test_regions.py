@@ -2,6 +2,7 @@
 
 import sys
 
+import dask.array as da
 import numpy as np
 import pytest
 
@@ -143,11 +144,16 @@ def test_other_refusals():
         (lambda: onnx.backward(grad, MAP, [BOX[1:]], [0]), "only where it averages"),
         (lambda: POOL.backward(grad, MAP, [BOX], indices=wrong), "holds 36, out of range"),
         (lambda: POOL.backward(grad, MAP, [BOX], indices=-wrong), "holds -36, out of range"),
+        (lambda: ALIGN(da.from_array(MAP), [BOX]), "roi_align is not offered by Dask"),
         (lambda: ALIGN.translate("onnx", MAP.shape), "roi_align takes its windows from the boxes"),
         (lambda: onnx.lower("rk3588", MAP.shape), "RoiAlign takes its windows from the boxes"),
     ]:
         with pytest.raises(ps.PoolingError, match=message):
             call()
+
+
+def test_no_boxes_may_have_an_empty_list_of_images():
+    assert ps.parse("onnx.RoiAlign()")(MAP, np.empty((0, 4)), []).shape == (0, 3, 1, 1)
 
 
 def test_the_gpu_refuses_by_name():

@@ -351,6 +351,13 @@ class Correlate1d(_Weighing):
         checks.choice("mode", self.mode, MODES)
         Weighted.require_taps(self.weights)
 
+    @classmethod
+    def as_literals(cls, attributes: Attributes) -> Attributes:
+        if checks.is_sequence(weights := attributes["weights"]) or np.ndim(weights):
+            numeric = [float(w) if isinstance(w, bool | np.bool_) else w for w in weights]
+            attributes = attributes | {"weights": numeric}
+        return super().as_literals(attributes)
+
     def _reaches(self, rank: int) -> list[_Reach]:
         (axis,) = _axes(checks.integer("axis", self.axis, -checks.LONGEST), rank)
         origin = checks.integer("origin", self.origin, -checks.LONGEST)

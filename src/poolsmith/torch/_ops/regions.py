@@ -5,6 +5,7 @@ import importlib.util
 from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,7 +17,7 @@ from poolsmith.torch._ops.arguments import is_plain, needs_builtin_operators
 from poolsmith.torch._ops.families import hashable, launches, returned
 from poolsmith.torch._ops.launch import TensorLaunch, empty, is_channels_last, signature, spec_of
 from poolsmith.torch._ops.registration import Registered
-from poolsmith.torch._private import OPERATOR_TYPES
+from poolsmith.torch._private import OPERATOR_TYPES, has_tangent
 
 _ATTRIBUTES = "int[] output_size, float spatial_scale"
 
@@ -119,9 +120,14 @@ def roi_pool(
 
 
 def _called(operator: _Boxed, x: Tensor, boxes: Any, size: Any, *attributes: Any) -> Tensor:
+    if not isinstance(x, Tensor):
+        raise PoolingError(f"input is a {type(x).__name__}: it must be a tensor")
+    if has_tangent(x):  # PyTorch would drop it, and so give a derivative of zero
+        raise PoolingError(f"{operator._defined} is not offered by forward-mode differentiation")
     if (not x.is_cpu or needs_builtin_operators()) and importlib.util.find_spec("torchvision"):
         theirs = getattr(importlib.import_module("torchvision.ops"), operator._defined)
         return cast(Tensor, theirs(x, boxes, size, *attributes))
+    size = size.tolist() if isinstance(size, Tensor | np.ndarray) else size
     bins = list(size) if isinstance(size, Sequence) else [size, size]
     rows = _rows(boxes) if isinstance(boxes, Sequence) else boxes
     if not isinstance(rows, Tensor):
