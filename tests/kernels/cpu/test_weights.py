@@ -6,6 +6,7 @@ import pytest
 import scipy.ndimage
 
 import poolsmith as ps
+from poolsmith import ndimage
 from tests.kernels.cases import pick
 from tests.kernels.windows import PAD_MODES, geometry
 
@@ -55,3 +56,29 @@ def test_a_gradient_is_the_transpose(seed, vary):
         )
     x, grad = rng.standard_normal(shape), rng.standard_normal(op.output_shape(shape))
     np.testing.assert_allclose(np.vdot(op.backward(grad, x), x), np.vdot(grad, op(x)), 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("shape", "sigma", "dtype"), [((9, 12, 3), 1.5, "float32"), ((5, 6), 900, "float64")]
+)
+@pytest.mark.parametrize("mode", ["constant", "mirror"])
+def test_volumes_and_vast_windows_go_an_axis_at_a_time(shape, sigma, dtype, mode):
+    x = np.random.default_rng(0).random(shape).astype(dtype).T
+    found, wanted = (
+        module.gaussian_filter(x, sigma, mode=mode, cval=3) for module in (ndimage, scipy.ndimage)
+    )
+    np.testing.assert_allclose(found, wanted, 100 * np.finfo(dtype).eps)
+
+
+def test_an_axis_at_a_time_rounds_once_and_counts_cells():
+    x = np.random.default_rng(0).integers(0, 256, (9, 8, 7), np.uint8)
+    weights = [[0.125] * 4, [0.5, 1], [0.25] * 3]
+    for rest in ({"pad_mode": "wrap"}, {"min_count": 18, "dtype": "float32"}):
+        op = ps.operator("array", "weighted_pool", weights, 2, 1, **rest)
+        np.testing.assert_array_equal(op(x), op.reference(x))
+
+
+@pytest.mark.parametrize("weight", [1e50, 1e-50])
+def test_weights_beyond_float32(weight):
+    x = np.full(2, weight**-0.6, np.float32)
+    np.testing.assert_allclose(ps.weighted_pool(x, [weight] * 2), 2 * weight**0.4, 1e-6)

@@ -2,29 +2,33 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from poolsmith.core.borders import Bordered
-from poolsmith.core.dtypes import Array
-from poolsmith.core.pool import Pool, Windowed
+from poolsmith.core.dtypes import Array, DType, element_type
+from poolsmith.core.pool import Pool, Windowed, resized
 from poolsmith.core.reductions import Quantile
 from poolsmith.core.weights import Area, Weighted
 from poolsmith.core.windows import Sliding
 from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.vector import F32, F64
 from poolsmith.kernels.cpu.direct.areas import bind_area
+from poolsmith.kernels.cpu.direct.axes import order_of
 from poolsmith.kernels.cpu.direct.plan import LONGEST_UPRIGHT, Arrangement, fill_of
 from poolsmith.kernels.cpu.direct.reductions import bind_reduction, pool_of
 from poolsmith.kernels.cpu.direct.running import RunningSums
 from poolsmith.kernels.cpu.direct.spreads import WIDEST_PATCH
 from poolsmith.kernels.cpu.direct.weighing import WeightedSums
 from poolsmith.kernels.cpu.runtime.host import host
+from poolsmith.kernels.cpu.runtime.memory import allocator
 from poolsmith.kernels.cpu.separable.pooling import BoundKernel
 from poolsmith.kernels.cpu.tuning import tuning_for
 from poolsmith.kernels.layout import Layout
 
 _MOST_RUNNING_CELLS = 1 << 19  # with more, the rows that a tile stages outgrow its scratch
+_MOST_SLABS = 3
 
 
 def bind_direct(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel | None:
@@ -51,6 +55,12 @@ def _bind_weighted(operation: Windowed, inner: Weighted, layouts: Sequence[Layou
     if inner.in_order:
         sums = WeightedSums(F64, inner.result, terms=inner.terms())
     arranged = Arrangement.of(operation, layouts, sums.kind, LONGEST_UPRIGHT)
+    # A tile stages every slab of its windows again, and all of a border that dwarfs its axis.
+    long = [axis for axis in arranged.axes if axis.form().kernel > 1]
+    dwarfed = any(axis.form().span > 2 * axis.size for axis in long)
+    if len(long) > 1 and (dwarfed or arranged.staging.slabs > _MOST_SLABS):
+        between = np.dtype("float64" if sums.kind == F64 else "float32")
+        return _bind_in_turn(operation, inner, layouts, long[0].number or 0, between)
     ordered = [np.ones(1) if a.number is None else weights[a.number] for a in arranged.axes]
     # An axis of one tap is no dimension of the kernel's, but it has a weight.
     taken = {axis.number for axis in arranged.axes}
@@ -60,6 +70,39 @@ def _bind_weighted(operation: Windowed, inner: Weighted, layouts: Sequence[Layou
 
     def step(x: Array, out: Array) -> None:
         launch(x, out, table)
+        inner.blank_short_windows(out)
+
+    return step
+
+
+def _bind_in_turn(
+    operation: Windowed, inner: Weighted, layouts: Sequence[Layout], first: int, between: DType
+) -> BoundKernel:
+    """One pooled axis into an array of the type `between`, and then the others."""
+
+    def bind(numbers: Sequence[int], scale: float, source: Layout, result: Layout) -> BoundKernel:
+        axes, windows, weights = (
+            tuple[Any, ...](each[n] for n in numbers)
+            for each in (inner.axes, inner.windows, inner.weights)
+        )
+        shape = resized(source.shape, axes, [w.size for w in windows])
+        types = element_type(source.dtype), element_type(result.dtype)
+        whole: Windowed
+        whole = part = Weighted(shape, types[0], axes, windows, types[1], weights)
+        if isinstance(operation, Bordered):
+            borders = tuple(operation.borders[n] for n in numbers)
+            whole = Bordered(part, borders, operation.fill * scale)
+        return _bind_weighted(whole, part, [source, result])
+
+    shape = resized(operation.shape, [inner.axes[first]], [inner.windows[first].count])
+    middle = Layout.packed(shape, between, order_of(layouts))
+    others = [number for number in range(len(inner.axes)) if number != first]
+    one, new = bind([first], 1, layouts[0], middle), allocator(middle)
+    rest = bind(others, sum(inner.weights[first]), middle, layouts[1])
+
+    def step(x: Array, out: Array) -> None:
+        one(x, sums := new())
+        rest(sums, out)
         inner.blank_short_windows(out)
 
     return step

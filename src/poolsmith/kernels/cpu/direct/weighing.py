@@ -50,7 +50,9 @@ class WeightedSums(NamedTuple):
             if largest < 2**16:
                 return cls(U16, result, shift=sum(shifts))
         may_be_nan = is_float(dtype) or math.prod(max(abs(w).sum(), 1) for w in weights) > 2**64
-        return cls(working_kind(dtype, result, max(map(len, weights))), result, may_be_nan)
+        kind = working_kind(dtype, result, max(map(len, weights)))
+        extreme = any(not 2**-40 < abs(w).max() < 2**40 for w in weights if w.any())
+        return cls(F64 if extreme else kind, result, may_be_nan)
 
     def table(self, staging: Staging, weights: Sequence[Array], lone: Sequence[Array]) -> Array:
         """The slabs' weights, the rows' and the columns', from each axis's and some `lone` ones."""
