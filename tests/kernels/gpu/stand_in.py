@@ -8,8 +8,11 @@ memory. Like the driver, it keeps a stack of contexts for each thread, and holds
 import ctypes
 import subprocess
 import threading
+import weakref
+from collections import defaultdict
 from contextlib import contextmanager
 from ctypes import POINTER, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -67,7 +70,7 @@ class Driver:
     def reset(self):
         self.start_status, self.capability, self.capturing = 0, (9, 0), False
         self.launches, self.loaded, self.waits, self.errors = [], [], [], []
-        self._regions, self._copies = {}, []
+        self._regions, self._copies, self.graph = {}, [], []
 
     def expose(self, owner, address, shape, strides, itemsize, ordinal=0):
         """Kernels may touch only the arrays whose address their library has given out."""
@@ -139,7 +142,9 @@ class Driver:
             for _, device, region in self._regions.values()
             if device == ordinal and any(map(region.spans, addresses))
         ]
-        return entry.launch(blocks, threads, addresses, Memory(regions))
+        run = partial(entry.launch, blocks, threads, addresses, Memory(regions))
+        self.graph += [run] * self.capturing
+        return run()
 
     def cuStreamIsCapturing(self, stream, status):
         status[0] = int(self.capturing)
@@ -195,26 +200,36 @@ def pretend_cupy(driver):
         yield SimpleNamespace(ptr=handle)
         del current.streams[current.device]
 
-    def alloc(size):
-        room = np.full(size + 256, 0xA5, np.uint8)
-        room = room[-room.ctypes.data % 256 :][:size]
-        return SimpleNamespace(ptr=room.ctypes.data if size else 0, room=room, id=current.device)
+    freed = defaultdict(list)
+
+    class Block:
+        """As in CuPy's pool, it is the next one given out as soon as no array refers to it."""
+
+        def __init__(self, size):
+            self.id, spare = current.device, freed[current.device, -(-size // 512)]
+            if not spare:
+                room = np.full(-(-size // 512) * 512 + 256, 0xA5, np.uint8)
+                spare.append(room[-room.ctypes.data % 256 :])
+            self.room = spare.pop()
+            self.ptr = self.room.ctypes.data if size else 0
+            weakref.finalize(self, spare.append, self.room)
 
     class Array:
         __module__ = "cupy"
 
         def __init__(self, shape, dtype, memptr, strides):
-            self._show(np.ndarray(shape, dtype, memptr.room, 0, strides), memptr.id)
+            self._show(np.ndarray(shape, dtype, memptr.room, 0, strides), memptr)
 
-        def _show(self, view, ordinal):
-            self._view, self.device = view, SimpleNamespace(id=ordinal)
+        def _show(self, view, block):
+            ordinal = block.id
+            self._view, self._block, self.device = view, block, SimpleNamespace(id=ordinal)
             self.shape, self.strides, self.dtype = view.shape, view.strides, view.dtype
             self.data = SimpleNamespace(ptr=view.ctypes.data if view.size else 0)
             driver.expose(view, self.data.ptr, view.shape, view.strides, view.itemsize, ordinal)
             return self
 
         def __getitem__(self, key):
-            return object.__new__(Array)._show(self._view[key], self.device.id)
+            return object.__new__(Array)._show(self._view[key], self._block)
 
         def __dlpack__(self, **options):
             raise BufferError("GPU memory cannot be exported to CPU without copy.")
@@ -227,14 +242,14 @@ def pretend_cupy(driver):
 
     def asarray(host):
         host = np.array(host, order="C")
-        array = Array(host.shape, host.dtype, alloc(host.nbytes), host.strides)
+        array = Array(host.shape, host.dtype, Block(host.nbytes), host.strides)
         array._view[...] = host
         return array
 
     cuda = SimpleNamespace(
         Device=device,
         Stream=stream,
-        alloc=alloc,
+        alloc=Block,
         get_current_stream=lambda device_id: SimpleNamespace(ptr=current.streams.get(device_id, 0)),
         runtime=SimpleNamespace(is_hip=False),
     )

@@ -4,12 +4,14 @@ import re
 import shutil
 import subprocess
 
+import numpy as np
 import pytest
 
 import poolsmith as ps
 from poolsmith.api.operator import describe
 from poolsmith.bench.layers import read_layers
-from poolsmith.core.operations import Gradient
+from poolsmith.core.operations import Gradient, Unpool
+from poolsmith.core.pool import Numbering
 from poolsmith.kernels.gpu import machines
 from poolsmith.kernels.gpu.ahead import GpuKernels
 from tests.kernels.gpu.model import LAYERS, Built, assemble, find_ptxas
@@ -90,3 +92,11 @@ def test_every_named_gpu_can_be_built_for(triple, tmp_path):
             link(kernels.object_code(), tmp_path)
         else:  # ptxas 13 takes the PTX of sm_70, but only for a later card
             assemble(kernels.assembly(), gpu.replace("sm_70", "sm_75"))
+
+
+@pytest.mark.parametrize("gpu", machines.GPUS[machines.AMD])
+def test_amds_atomic_maximum_is_one_instruction(gpu):
+    unpool = Unpool((4,), np.dtype("float32"), (0,), (9,), Numbering())
+    kernels = GpuKernels(unpool, machines.gpu_machine(machines.AMD, gpu), "pool", "xiy")
+    assert re.search("atomic_(umax|max_u)", text := kernels.assembly())
+    assert "cmpswap" not in text

@@ -89,6 +89,7 @@ def test_an_amd_object(tmp_path, capsys):
         (["max_pool(2)", *NVIDIA, "--name", "a-b"], "C identifier"),
         (["max_pool(2)", *NVIDIA, "--name", "_"], "PTX reserves"),
         (["max_pool(2)", *NVIDIA, "--name", "function_name"], "PTX reserves"),
+        (["max_pool(2)", *NVIDIA, "--name", "A7"], "PTX reserves"),
         (["max_pool(2)", *NVIDIA, "--shape", "0,1,4,4"], "at least one cell"),
         (["max_pool(2)", *NVIDIA, "--shape", "999999,999999,99,99"], "too many for one launch"),
         (["max_pool(2)", *AMD, "--shape", "9999,9999,99,99"], "one launch on AMD"),

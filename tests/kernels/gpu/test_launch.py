@@ -195,6 +195,18 @@ def test_a_captured_unpooling_drops_a_bad_index_without_waiting(driver, cupy):
     assert driver.waits == []
 
 
+def test_a_graphs_replay_overwrites_no_later_array(driver, cupy):
+    values, indices = cupy.asarray([1.0, 2.0, 3.0]), cupy.asarray([3, 0, 1])
+    driver.capturing = True
+    result = ps.max_unpool(values, indices, 4)
+    driver.capturing = False
+    later = [cupy.asarray(np.full(64, 7.0)) for _ in range(4)]
+    for launch in driver.graph:
+        launch()
+    assert result.get().tolist() == [2, 3, 0, 1]
+    assert all((array.get() == 7).all() for array in later)
+
+
 def test_kernels_are_compiled_once_and_kept_on_disk(driver, cupy, monkeypatch, tmp_path):
     monkeypatch.setenv("POOLSMITH_CACHE_DIR", str(tmp_path / "kernels"))
     op, x = ps.parse("lp_pool(2, 3, 2)"), cupy.asarray(X)

@@ -13,7 +13,8 @@ from poolsmith.kernels.gpu.program import blocks
 from poolsmith.kernels.gpu.thread import BLOCK_THREADS
 from poolsmith.kernels.layout import Layout
 
-_PTX_RESERVED = ("_", "WARP_SZ", "function_name", "inlined_at")
+# A7 is no word of PTX, but ptxas predefines it, and crashes on a kernel of that name.
+_PTX_RESERVED = ("_", "WARP_SZ", "function_name", "inlined_at", "A7")
 _MOST_AMD_THREADS = 2**32 - BLOCK_THREADS
 
 _HEADER = """\
@@ -43,7 +44,7 @@ static const unsigned {upper}_GRID_BLOCKS[] = {{{blocks}}};
 _BAD_INDEX = """
  *
  * An index out of range is dropped. Afterwards the first 8 bytes of scratch hold one such index,
- * or 0 if there was none."""
+ * or 0 if there was none. Scratch must be ordinary device memory, not fine-grained."""
 
 
 class GpuKernels:

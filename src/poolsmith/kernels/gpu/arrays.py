@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cache
 from types import SimpleNamespace
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
@@ -26,6 +26,9 @@ class _Unreadable(np.ndarray[Any, Any]):
 
 class DeviceArray(ABC):
     """Where an array's elements lie on a GPU. Its library allocates results and owns streams."""
+
+    graphs_keep_memory: ClassVar[bool] = False
+    """Whether memory that is freed during a capture stays reserved for the graph."""
 
     def __init__(self, owner: Any, layout: Layout, address: int, ordinal: int) -> None:
         self.owner = owner
@@ -62,6 +65,8 @@ class DeviceArray(ABC):
 
 
 class TorchArray(DeviceArray):
+    graphs_keep_memory = True
+
     @classmethod
     def of(cls, tensor: Any, name: str) -> Self:
         if sys.modules["torch"].version.hip:

@@ -15,6 +15,8 @@ from poolsmith.kernels.gpu.program import blocks
 from poolsmith.kernels.layout import Layout, fresh_outputs, require_shapes
 
 _STEM = "poolsmith"
+_captured: list[DeviceArray] = []
+"""Scratch memory that graphs write at each replay. Nothing tells when a graph is destroyed."""
 
 
 def prepare(
@@ -48,11 +50,13 @@ class _Runner:
         if aligned not in self._programs:
             self._programs[aligned] = plan(self._operation, self._layouts, aligned)
         program, stream = self._programs[aligned], first.stream()
-        # Freed memory is reused only in stream order, so scratch need not outlive the call.
+        # Freed memory is reused only in stream order, so only a graph's scratch outlives a call.
         room = Layout((program.scratch_bytes,), (1,), np.dtype("uint8"))
         scratch = first.empty(room) if program.scratch_bytes else None
         addresses = (*[array.address for array in arrays], scratch.address if scratch else 0)
         with self._device:
+            if scratch and not first.graphs_keep_memory and self._device.is_capturing(stream):
+                _captured.append(scratch)
             for done, (function, count) in enumerate(self._loaded(aligned)):
                 if done == program.checked_after:
                     self._refuse_bad_index(addresses[-1], stream)

@@ -105,7 +105,9 @@ class Thread(Code):
 
     def raise_to(self, address: Address, value: Value) -> None:
         """An atomic unsigned maximum, whose result does not depend on the threads' order."""
-        self.builder.atomic_rmw("umax", self._pointer(address), value.node, "monotonic")
+        node = self.builder.atomic_rmw("umax", self._pointer(address), value.node, "monotonic")
+        if self.machine.triple == AMD:  # or it becomes a loop of compare-and-swap
+            node.set_metadata("amdgpu.no.fine.grained.memory", self.builder.module.add_metadata([]))
 
     def exchange(self, value: Value, distance: int) -> Value:
         """`value` as the lane `distance` away holds it, by xor. The whole warp must take part."""
