@@ -30,7 +30,12 @@ IMAGE, VOLUME = (1, 1, 8, 8), (1, 1, 4, 4, 4)
         ("tensorflow.pool([3, 3, 3], 'MAX', 1, 'SAME')", "torch", (1, 4, 4, 4, 1), "pads with"),
         ("torch.max_pool2d(2)", "paddle", IMAGE, "starts again"),
         ("paddle.pool2d('max', 2, 2)", "torch", IMAGE, "starts again"),
-        ("acl.PoolingLayer('MAX', 2, 2)", "tosa", (1, 8, 8, 1), "gives NaN only in tosa"),
+        (
+            "acl.PoolingLayer('MAX', 4, 4, data_layout='NCHW')",
+            "tosa",
+            IMAGE,
+            "gives NaN only in tosa",
+        ),
         (
             "onnx.MaxPool(kernel_shape=[2, 2], dilations=[2, 2], auto_pad='SAME_UPPER')",
             "torch",
@@ -71,8 +76,7 @@ def test_paddles_float64_maximum_translates_and_names_its_lowest_value():
 
 
 def test_a_translation_is_one_that_the_library_can_build():
-    with pytest.warns(UserWarning, match="ties"):
-        average = ps.parse("torch.avg_pool3d(2)").translate("acl", VOLUME, dtype="int8")
+    average = ps.parse("torch.avg_pool3d(2)").translate("acl", VOLUME, dtype="int8")
     assert "exclude_padding=True" in str(average)
     argmax = ps.parse("tensorflow.max_pool_with_argmax(3, 2, 'SAME')")
     assert "padding='SAME'" in str(argmax.translate("timvx", (1, 9, 9, 1)))

@@ -62,7 +62,7 @@ def nan_in_max(dialect):
 
 
 def ties(dialect):
-    names = {(2, -2): "to even", (3, -3): "away from zero", (3, -2): "up"}
+    names = {(2, -2): "to even", (3, -3): "away from zero", (3, -2): "up", (2, -3): "by kernel"}
     return {
         "unconfirmed" if way.doubts else names[tuple(result(way, [2, 3, -2, -3]))]
         for way in ways(dialect, Mean(), 4, Axis(2, 2), "int8")

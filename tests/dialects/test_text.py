@@ -135,7 +135,7 @@ TFLITE = "(filter_height=2, filter_width=2, stride_h=1, stride_w=1)"
         ("tosa.AVG_POOL2D(2, 2)", [CODES], RESCALED, "does not rescale"),
         ("tensorflow.avg_pool([1, 2, 2, 2], 1, 'SAME')", [CODES], {}, "batch and the channels"),
         ("paddle.pool2d('max', 2)", [CODES], {"input_quant": ps.Quant(1, 3)}, "symmetric"),
-        ("acl.PoolingLayer('AVG', 3, padding=1)", [CODES], {}, "counts padding"),
+        ("acl.PoolingLayer('AVG', 3, padding=1)", [CODES.astype("B")], {}, "counts padding"),
         ("torch.avg_pool2d(2)", [CODES.astype(int)], {}, "truncates"),
         ("cvitek.UnPooling(2, 4, 4)", [FLOATS, FLOATS], {}, "mask has shape"),
         ("cvitek.UnPooling(1, 3, 2)", [FLOATS, FLOATS], {}, "only crop"),

@@ -166,19 +166,12 @@ def test_a_dialect_uses_whatever_it_offers(source, shape, expected):
             "holds no input cell",
         ),
         ("cvitek.PoolMax2D(2, 2, do_relu=True)", (1, 1, 4, 4), "onnx", r"clamped to \[0, inf\]"),
-        ("timvx.Pool1d(type='L2', ksize=2, stride=2)", (1, 1, 4), "onnx", "L2 is unconfirmed"),
-        ("acl.PoolingLayer('L2', 2)", (1, 4, 4, 1), "timvx", "L2 is unconfirmed"),
+        ("timvx.Pool1d(type='L2', ksize=2, stride=2)", (1, 1, 4), "onnx", "by 2 in timvx, 1 in"),
         (
             "paddle.pool2d('avg', 3, 2, ceil_mode=True)",
             (1, 1, 8, 9),
             "rknpu",
             r"divisor .* cell \(3, 0\) .* unconfirmed",
-        ),
-        (
-            "timvx.Pool1d(type='AVG', ksize=3, stride=2, pad=[1, 1], round_type='CEILING')",
-            (1, 1, 6),
-            "onnx",
-            r"overhangs .* cell \(3,\) .* unconfirmed",
         ),
         (
             "torch.max_pool2d(3, 1, 1, dilation=1000000)",
@@ -197,8 +190,8 @@ def test_refusals_say_where_and_why(source, shape, dialect, reason):
 def test_differences_depend_on_the_dtype():
     shape, average = (1, 1, 6, 6), ps.parse("onnx.AveragePool(kernel_shape=[2, 2])")
     largest = ps.parse("torch.max_pool2d(2)")
-    assert largest.translate("acl", shape).differences == (
-        "NaN: torch propagates it, acl skips it",
+    assert largest.translate("tflite", shape).differences == (
+        "NaN: torch propagates it, tflite skips it",
     )
     with pytest.warns(UserWarning, match="ties go to even in onnx, away from zero in tflite"):
         assert len(average.translate("tflite", shape, dtype="int8").differences) == 1

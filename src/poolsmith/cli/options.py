@@ -55,7 +55,12 @@ def read_operator(
     """An operator with the shape and type of its input, which a MIOpenDriver line supplies."""
     if line := read_driver_line(text):
         lengths = line.shape if shape is None else read_shape(shape)
-        return Operator(line.definition), lengths, dtype or line.dtype
+        if not (element := dtype or line.dtype):
+            raise PoolingError(
+                "MIOpen logs ??? for a type that its driver lacks, such as bfloat16: give --dtype, "
+                "or paste the warning above the line too"
+            )
+        return Operator(line.definition), lengths, element
     if shape is None:
         raise PoolingError("--shape is needed, such as --shape 1,3,32,32")
     op = parse(text)

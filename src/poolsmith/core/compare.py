@@ -3,6 +3,7 @@
 import math
 from bisect import bisect_left
 from collections.abc import Iterator
+from dataclasses import replace
 from fractions import Fraction
 from itertools import pairwise
 from typing import NamedTuple, TypeAlias
@@ -11,13 +12,23 @@ import numpy as np
 
 from poolsmith.core.dtypes import Shape, finite_range, is_float
 from poolsmith.core.pool import Pool, resized
-from poolsmith.core.quant import Rounding
+from poolsmith.core.quant import Rounding, tie_goes_up
 from poolsmith.core.reductions import Max, Norm
 from poolsmith.core.windows import Proportional, Windows
 
 Names: TypeAlias = tuple[str, str]
 
-_TIES = {"even": "to even", "away": "away from zero", "up": "up"}
+_TIES = {
+    "even": "to even",
+    "odd": "to odd",
+    "away": "away from zero",
+    "inward": "toward zero",
+    "up": "up",
+}
+_INVERSES = {
+    "float32": "times the divisor's reciprocal in float32",
+    "fixed": "times the divisor's reciprocal in fixed point (a mean of two rounds down)",
+}
 _LOWEST_FLOAT32 = float(np.finfo("float32").min)
 
 
@@ -53,6 +64,8 @@ def mismatch(a: Pool, b: Pool, names: Names) -> Mismatch | None:
         if a.empty_at_end is not None or b.empty_at_end is not None:
             at_end = [*ours.starting_at_end(), *theirs.starting_at_end()]
             firsts += [o for at in at_end for o in (at, at + 1)]
+        if a.rounding.input_zero != b.rounding.input_zero:  # the last may count padding
+            firsts += ours.occupied()[-1:]
         last = max(ours.count, theirs.count) - 1
         suspects += [
             resized(suspects[0], [axis], [o]) for o in firsts if o is not None and o <= last
@@ -157,6 +170,10 @@ def _at_cell(a: Pool, b: Pool, at: Shape, names: Names) -> str | None:
             return f"reads other cells of axis {axis}: {read}"
     if a.reduction.divides and divisor_at(a, at) != divisor_at(b, at):
         return f"is divided by {each(divisor_at(a, at), divisor_at(b, at))}"
+    zeros = a.rounding.input_zero, b.rounding.input_zero
+    cells = math.prod(len(ours.cells(o)) for ours, _, o in axes)
+    if a.reduction.is_average and zeros[0] != zeros[1] and divisor_at(a, at) != cells:
+        return f"counts padding as the code {each(*zeros)}"
     return None
 
 
@@ -185,13 +202,22 @@ def _in_formula(a: Pool, b: Pool, names: Names) -> str | None:
         signed = a.dtype.kind != "u" or a.rounding.input_zero
         if ours.absolute != theirs.absolute and ours.p % 2 and signed:
             return f"differs for a negative input: only {names[theirs.absolute]} takes abs(x)"
-    shifts = [pool.rounding.output_zero - pool.rounding.input_zero for pool in (a, b)]
-    if shifts[0] != shifts[1]:
-        return f"has its zero point moved by {shifts[0]} in {names[0]}, {shifts[1]} in {names[1]}"
+    shifts = [_shift(pool.rounding) for pool in (a, b)]
+    zeros = {pool.rounding.overall.output_zero - pool.rounding.input_zero for pool in (a, b)}
+    if len(zeros) > 1 and abs(shifts[0] - shifts[1]) >= 1:
+        moves = f"{shifts[0]:g} in {names[0]}, {shifts[1]:g} in {names[1]}"
+        return f"has its zero point moved by {moves}"
     if _clamp(a) != _clamp(b):
         spans = [f"[{low:g}, {high:g}]" for low, high in (a.bounds, b.bounds)]
         return f"is clamped to {spans[0]} in {names[0]}, {spans[1]} in {names[1]}"
     return None
+
+
+def _shift(rounding: Rounding) -> float:
+    """What is added to a code once it is scaled."""
+    if then := rounding.then:
+        return _shift(replace(rounding, then=None)) * then.ratio + _shift(then)
+    return rounding.output_zero - rounding.input_zero * rounding.ratio
 
 
 def _clamp(pool: Pool) -> tuple[float, float]:
@@ -224,11 +250,15 @@ def differences(a: Pool, b: Pool, names: Names) -> list[Difference]:
 
 def _rounding_difference(a: Pool, b: Pool, names: Names) -> str | None:
     ours, theirs = a.rounding, b.rounding
+    if ours != theirs and not (ours.is_nearest and theirs.is_nearest):
+        return f"{rounding_text(ours)} in {names[0]}; {rounding_text(theirs)} in {names[1]}"
     if ours.ratio != theirs.ratio:
         return (
             f"results are scaled by {ours.ratio:.6g} in {names[0]}, {theirs.ratio:.6g} in "
             f"{names[1]}, as a fixed-point multiplier is inexact"
         )
+    if apart := abs(_shift(ours) - _shift(theirs)):
+        return f"the zero points lie {apart:.2g} of a step apart, as one is rounded when rescaled"
     if ours.reciprocal != theirs.reciprocal:
         return f"{names[theirs.reciprocal]} multiplies by a reciprocal: a step apart near a tie"
     if ours == theirs or (ours.ratio % 1 == 0 and not _has_halves(a)):
@@ -246,9 +276,20 @@ def _rounding_difference(a: Pool, b: Pool, names: Names) -> str | None:
     return f"ties go {rules[0]} in {names[0]}, {rules[1]} in {names[1]}: a step apart"
 
 
+def rounding_text(rounding: Rounding) -> str:
+    if rounding.reciprocal:
+        return "by a multiplier and a shift"
+    parts = [_INVERSES[rounding.inverse]] if rounding.inverse else []
+    parts.append("truncated" if rounding.ties == "truncate" else f"ties {_TIES[rounding.ties]}")
+    if rounding.ratio != 1:
+        parts.append(f"after scaling by {rounding.ratio:.6g}")
+    if rounding.then:
+        parts.append(f"then {rounding_text(rounding.then)}")
+    return ", ".join(parts)
+
+
 def _tie_goes_up(rounding: Rounding, floor: int) -> bool:
-    centred = floor - rounding.input_zero
-    return {"even": centred % 2 == 1, "away": centred >= 0, "up": True}[rounding.ties]
+    return bool(tie_goes_up(rounding.ties, floor - rounding.input_zero))
 
 
 def _has_halves(pool: Pool) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from poolsmith.core.dtypes import Array, DType, finite_range, is_float, working_float
 from poolsmith.core.pool import Pool
-from poolsmith.core.quant import Ties, by_reciprocal
+from poolsmith.core.quant import Ties, by_inverse, by_reciprocal, tie_goes_up
 from poolsmith.core.reductions import NUMPY, Missing
 
 
@@ -142,6 +142,9 @@ def _integer_values(pool: Pool, fields: Sequence[Array], divisor: Array) -> Arra
     small = reduced.dtype != object and pool.dtype.itemsize < 8
     if rounding.reciprocal:
         rounded = np.frompyfunc(by_reciprocal, 2, 1)(reduced, divisors(pool, int))
+    elif rounding.inverse:
+        mean = by_inverse(rounding.inverse, reduced, divisor)
+        rounded = _nearest(mean, rounding.ties, pool.result_type)
     elif not pool.reduction.linear or rounding.ratio != 1 or is_float(pool.dtype):
         rounded = _nearest(_real_values(pool, fields, divisor), rounding.ties, pool.result_type)
     else:
@@ -150,14 +153,17 @@ def _integer_values(pool: Pool, fields: Sequence[Array], divisor: Array) -> Arra
         floor = total // abs(divisor)
         excess = 2 * (total % abs(divisor))
         rounded = floor + _rounds_up(rounding.ties, floor, excess, abs(divisor))
+    rounded = rounded + rounding.output_zero
+    if then := rounding.then:
+        scaled = (np.asarray(rounded, float) - then.input_zero) * then.ratio
+        rounded = _nearest(scaled, then.ties, pool.result_type) + then.output_zero
     low, high = pool.bounds
     if np.result_type(rounded) == np.int64:  # NumPy 2.0 refuses a bound beyond the array's type
         high = min(high, 2**63 - 1)
-    return np.asarray(np.clip(rounded + rounding.output_zero, low, high))
+    return np.asarray(np.clip(rounded, low, high))
 
 
 def _rounds_up(ties: Ties, floor: Array, twice_rest: Array, unit: Array | int) -> Array:
     if ties == "truncate":
         return np.asarray((floor < 0) & (twice_rest > 0))
-    at_tie = {"even": floor % 2 == 1, "away": floor >= 0, "up": True}[ties]
-    return np.asarray((twice_rest > unit) | ((twice_rest == unit) & at_tie))
+    return np.asarray((twice_rest > unit) | ((twice_rest == unit) & tie_goes_up(ties, floor)))

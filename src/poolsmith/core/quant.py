@@ -2,13 +2,16 @@
 
 import math
 from dataclasses import dataclass
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
+
+import numpy as np
 
 from poolsmith.core import checks
-from poolsmith.core.dtypes import DType, finite_range
+from poolsmith.core.dtypes import Array, DType, finite_range
 from poolsmith.core.errors import PoolingError
 
-Ties: TypeAlias = Literal["even", "away", "up", "truncate"]
+Ties: TypeAlias = Literal["even", "odd", "away", "inward", "up", "truncate"]
+Inverse: TypeAlias = Literal["float32", "fixed"]
 
 
 @dataclass(frozen=True)
@@ -32,8 +35,8 @@ class Rounding:
     """An integer result is `round(pool(x - input_zero) * ratio) + output_zero`, saturated.
 
     With a ratio of 1 a maximum or a mean is exact. Otherwise a mean is the float64 value of
-    `total * ratio / divisor`. Ties go to the even integer, away from zero, or up. With
-    "truncate", every fraction is dropped.
+    `total * ratio / divisor`. Ties go to the even or the odd integer, away from zero, toward it
+    ("inward"), or up. With "truncate", every fraction is dropped.
     """
 
     ties: Ties = "even"
@@ -42,6 +45,10 @@ class Rounding:
     output_zero: int = 0
     reciprocal: bool = False
     """Whether a mean is `by_reciprocal`, where that can leave the exact quotient."""
+    inverse: Inverse | None = None
+    """A mean is the total times the float32 nearest to `1 / divisor`, as `by_inverse` has it."""
+    then: "Rounding | None" = None
+    """A second rounding, which takes the codes of this one as its input."""
 
     def __post_init__(self) -> None:
         if not (self.ratio > 0 and math.isfinite(self.ratio)):
@@ -59,7 +66,38 @@ class Rounding:
     @property
     def keeps_codes(self) -> bool:
         """Whether a value that needs no rounding keeps its code."""
-        return self.ratio == 1 and self.input_zero == self.output_zero
+        return self.ratio == 1 and self.input_zero == self.output_zero and self.then is None
+
+    @property
+    def is_nearest(self) -> bool:
+        """Whether every result is within half a step of the real value."""
+        return self.ties != "truncate" and self.inverse is None and self.then is None
+
+    @property
+    def overall(self) -> "Rounding":
+        """The single rounding that comes nearest to this one and its `then`."""
+        if (then := self.then) is None:
+            return self
+        offset = round((self.output_zero - then.input_zero) * then.ratio) + then.output_zero
+        return Rounding(then.ties, self.input_zero, self.ratio * then.ratio, offset)
+
+
+def tie_goes_up(ties: Ties, floor: Any) -> Any:
+    """Whether `floor + 0.5` is rounded up, for an integer or an array of them."""
+    if ties in ("even", "odd"):
+        return floor % 2 == (ties == "even")
+    return ties == "up" or (floor >= 0) == (ties == "away")
+
+
+def by_inverse(inverse: Inverse, total: Array, divisor: Array) -> Array:
+    """What is rounded in place of a quotient: a "float32" product, or else the exact one.
+
+    "fixed" point drops the product's fraction before a rounding shift, and halving needs no shift.
+    """
+    product = total * (1 / divisor.astype(np.float32)).astype(float)
+    if inverse == "float32":
+        return np.asarray(product.astype(np.float32), float)
+    return np.asarray(product - 0.25 * (divisor == 2))
 
 
 RECIPROCAL_IS_EXACT = 2**29

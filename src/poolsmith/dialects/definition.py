@@ -174,6 +174,17 @@ class Definition(ABC):
         """Accidents of the real system that this call could meet, and that are not copied."""
         return ()
 
+    def fault(self, call: Call) -> str | None:
+        """What the real system gets wrong in this form of the operator, whatever the data.
+
+        It is not copied, and no translation ends in it.
+        """
+        return None
+
+    def accidents(self, call: Call) -> tuple[str, ...]:
+        """All that is not copied."""
+        return (*filter(None, [self.fault(call)]), *self.caveats(call))
+
     def obstacle(self, call: Call) -> str | None:
         """Why the real system could not build this call, though its meaning is clear.
 

@@ -34,9 +34,10 @@ def attempts(
             try:
                 definition = define(dialect, operator.name, (), attributes)
                 described = definition.outline(moved)
-                if obstacle := definition.obstacle(moved):
+                if obstacle := definition.obstacle(moved) or definition.fault(moved):
                     raise PoolingError(obstacle)
-                assert isinstance(described, Pool)
+                if not isinstance(described, Pool):
+                    raise PoolingError(f"{dialect} fills the padding from the input")
                 yield Attempt(
                     definition, described, definition.doubts(moved), (*definition.caveats(moved),)
                 )

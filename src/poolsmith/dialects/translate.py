@@ -41,7 +41,7 @@ def translate(source: Definition, dialect: str, call: Call) -> Translated:
         raise NoExactAnswerError(f"{failure}: {pool.refused_by('translation')}")
     if not isinstance(pool, Pool):
         raise NoExactAnswerError(f"{failure}: only max, average and Lp pools are translated")
-    own = Attempt(source, pool, source.doubts(call), (*source.caveats(call),))
+    own = Attempt(source, pool, source.doubts(call), source.accidents(call))
     if doubt := own.doubts.get("values"):
         raise NoExactAnswerError(f"{failure}, provably: {doubt} is unconfirmed")
     names = source.dialect, dialect
@@ -68,7 +68,8 @@ def remaining(source: Attempt, target: Attempt, names: Names) -> list[Difference
     if doubt := source.doubts.get("rounding") or target.doubts.get("rounding"):
         found = [d for d in found if not d.rounding]
         found.append(Difference(f"{doubt}, which is unconfirmed", integer=True))
-    return found + [Difference(text) for text in (*source.caveats, *target.caveats)]
+    caveats = (*source.caveats, *target.caveats)
+    return found + [Difference(text, text.startswith("integer")) for text in caveats]
 
 
 def _proposals(dialect: str, pool: Pool, call: Call) -> Iterator[Attempt]:

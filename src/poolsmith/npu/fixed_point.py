@@ -48,7 +48,7 @@ def scaling(cells: int, divisor: int, rounding: Rounding, limits: Limits) -> Sca
     """The scaling nearest to the int8 mean of `cells` cells; of equals, one with one stage."""
     options = (
         Scaling(*stages, _worst_error(*stages, cells, divisor, rounding))
-        for stages in _candidates(cells, rounding.ratio / divisor, rounding, limits)
+        for stages in _candidates(cells, rounding.overall.ratio / divisor, rounding.overall, limits)
     )
     return min(options, key=lambda option: (option.error, option.then != Rescaling()))
 

@@ -13,7 +13,7 @@ from rich.table import Table
 from rich.text import Text
 
 from poolsmith.core.borders import Border, Bordered
-from poolsmith.core.compare import cells_text, divisor_at
+from poolsmith.core.compare import cells_text, divisor_at, rounding_text
 from poolsmith.core.dtypes import is_float
 from poolsmith.core.errors import PoolingError
 from poolsmith.core.footprints import Footprint
@@ -57,12 +57,6 @@ _NAN_RULES = {
     "propagate": "; NaN propagates",
     "skip": "; NaN is skipped",
     "ignore": "; NaN is skipped, unless a window holds nothing else",
-}
-_TIES = {
-    "even": "ties to even",
-    "away": "ties away from zero",
-    "up": "ties up",
-    "truncate": "truncated",
 }
 
 
@@ -155,7 +149,7 @@ def _facts(definition: Definition, call: Call, operation: Operation) -> Iterator
         yield "disputed", dispute
     if obstacle := definition.obstacle(call):
         yield "unbuildable", obstacle
-    for caveat in definition.caveats(call):
+    for caveat in definition.accidents(call):
         yield "not copied", caveat
     yield from definition.notes(call)
 
@@ -213,12 +207,9 @@ def _rules(pool: Pool, rounds: bool) -> Iterator[tuple[str, str]]:
         yield "divisor", "{} for the first output, {} for the last".format(*ends)
     if skipping:
         yield "missing", _left_out(pool, skipping.missing)
-    ratio = pool.rounding.ratio
-    fractions = ratio != 1 or reduction.divides or is_float(pool.dtype)
+    fractions = pool.rounding.ratio != 1 or reduction.divides or is_float(pool.dtype)
     if rounds and fractions and not is_float(pool.result_type):
-        scaled = "" if ratio == 1 else f", after scaling by {ratio:.6g}"
-        reciprocal = "by a multiplier and a shift" if pool.rounding.reciprocal else None
-        yield "rounding", reciprocal or _TIES[pool.rounding.ties] + scaled
+        yield "rounding", rounding_text(pool.rounding)
     if pool.limits:
         yield "clamped to", "[{:g}, {:g}]".format(*pool.bounds)
     if empty := math.prod(w.count for w in pool.windows) - math.prod(

@@ -82,15 +82,15 @@ def test_paddle_divides_by_zero_only_on_the_edge_of_its_padding(engine):
     np.testing.assert_array_equal(engine(op)(image([4])), image([0, 4, 0, NAN, 0]))
 
 
-def test_acl_layers_agree_and_skip_nan(engine):
+def test_acl_layers_agree_but_for_nan_in_a_maximum(engine):
     x = noise(2, 1, 6, 7, 3).astype(np.float16)
     x[0, 0, 2, 2] = NAN
     for kind in ("MAX", "AVG", "L2"):
         flat = ps.operator("acl", "PoolingLayer", kind, [3, 2], [2, 1], [1, 0, 0, 1])
         deep = ps.operator("acl", "Pooling3dLayer", kind, [3, 2, 1], [2, 1, 1], [1, 0, 0, 1, 0, 0])
-        got = engine(flat)(x[:, 0])
-        np.testing.assert_array_equal(got, engine(deep)(x)[:, 0], strict=True)
-        assert np.isnan(got).any() == (kind != "MAX")
+        got, skipping = engine(flat)(x[:, 0]), engine(deep)(x)[:, 0]
+        np.testing.assert_array_equal(got, np.where(np.isnan(got), got, skipping), strict=True)
+        assert (np.isnan(got).any(), np.isnan(skipping).any()) == (True, kind != "MAX")
 
 
 def test_acl_sums_float16_in_a_wider_type(engine):

@@ -107,6 +107,14 @@ class Pooling(Definition):
         if call.return_indices and is_float(call.dtype):
             yield "indices: MIOpen gives 0 for a window of only NaN or -inf"
 
+    def fault(self, call: Call) -> str | None:
+        pool = self.describe(call)
+        for axis, windows in zip(self._axes(len(pool.axes)), pool.windows, strict=True):
+            pads = {"default": sum(axis.pads), "valid": 0}.get(self.padding_mode, math.inf)
+            if axis.kernel > windows.size + pads:
+                return "MIOpen's output size can wrap around for a window longer than its axis"
+        return None
+
     def notes(self, call: Call) -> Iterator[tuple[str, str]]:
         for backend, alignment in _ALIGNMENTS.items():
             size = self.workspace(call, alignment)
@@ -114,9 +122,11 @@ class Pooling(Definition):
 
     def workspace(self, call: Call, alignment: int) -> Workspace:
         checks.integer("alignment", alignment)
-        outputs = math.prod(self.describe(call).output_shape)
+        shape = self.describe(call).output_shape
+        outputs = math.prod(shape)
         main = outputs * np.dtype(self.index_type).itemsize if self.mode == "max" else 0
-        if not self._transposes:
+        # MIOpen tells the layout from the output's strides, which one cell a sample leaves alike.
+        if not self._transposes or math.prod(shape[1:]) == 1:
             return Workspace(main, main)
         y, x = outputs * call.dtype.itemsize, math.prod(call.shape) * call.dtype.itemsize
 

@@ -19,9 +19,13 @@ _CONTINUATION = re.compile(r"(?:\\|[ \t][\^`])[ \t]*(?:\r?\n(?:>>? )?|\Z)")
 _ESCAPE_CODE = re.compile(r"\x1b\[[0-9;]*[mK]")
 _NUMBERED_REDIRECTION = re.compile(r"\s\d(?=[<>])")
 _START = re.compile(
-    r"MIOpenDriver(?:\.exe)?[\"']?\s+(?=pool\w*(?:\s|$)|\w+\s+-)|^\s*(?=pool\w*\s+-)", re.IGNORECASE
+    r"MIOpenDriver(?:\.exe)?[\"']?\s+(?=pool\w*(?:\s|$)|(?:\w+|\?{3})\s+-)|^\s*(?=pool\w*\s+-)",
+    re.IGNORECASE,
 )
 _DTYPES = {"pool": "float32", "poolfp16": "float16", "poolbfp16": "bfloat16"}
+# For other types the logger prints ??? as the command, after a warning that names the type.
+_UNNAMED = "???"
+_WARNING = re.compile(r"cmd args logging is not implemented properly for (\w+) data type")
 _MODES = {"max": "max", "avg": "average", "avg_in": "average_inclusive"}
 _INDEX_MODES = {"0": "mask", "1": "image"}
 _INDEX_TYPES = {f"miopenIndexUint{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)}
@@ -63,7 +67,8 @@ class DriverLine(NamedTuple):
     definition: Definition
     shape: Shape
     """As NumPy holds the input: channels last for an NHWC tensor."""
-    dtype: str
+    dtype: str | None
+    """None if the line does not say."""
 
 
 def read_driver_line(text: str) -> DriverLine | None:
@@ -80,6 +85,8 @@ def read_driver_line(text: str) -> DriverLine | None:
     found = list(map(_read, dict.fromkeys(live or [rest for _, rest in commands])))
     if len(set(found)) > 1:
         raise PoolingError("the text holds several MIOpenDriver lines: give one")
+    if found and found[0].dtype is None and len(warned := set(_WARNING.findall(plain))) == 1:
+        return found[0]._replace(dtype=warned.pop().replace("double", "float64"))
     return found[0] if found else None
 
 
@@ -113,7 +120,9 @@ def _read(line: str) -> DriverLine:
     if _START.search(line.partition("#")[0], 1):
         raise PoolingError("the text holds several MIOpenDriver lines: give one")
     command, *words = _words(line) or [""]
-    dtype = _DTYPES[checks.choice("MIOpenDriver command", command, _DTYPES)]
+    dtype = None
+    if command != _UNNAMED:
+        dtype = _DTYPES[checks.choice("MIOpenDriver command", command, _DTYPES)]
     flags = _flags(words)
     shape, layout = _tensor(flags)
     axes = "dhw"[5 - len(shape) :]

@@ -7,7 +7,7 @@ import numpy as np
 
 from poolsmith.core.dtypes import DType, finite_range, is_float, working_float
 from poolsmith.core.pool import Pool
-from poolsmith.core.quant import Ties
+from poolsmith.core.quant import Inverse, Rounding, Ties
 from poolsmith.core.reductions import JOINT, LARGER, SMALLER, SUM, Mean, Missing, Norm, Reduction
 from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.halves import MOST_CELLS, Halves
@@ -48,6 +48,8 @@ class Arithmetic(NamedTuple):
     rescales: bool = False
     ties: Ties = "even"
     reciprocal: bool = False
+    inverse: Inverse | None = None
+    then: Rounding | None = None
     bounds: tuple[float, float] | None = None
     tally: Tally | None = None
     """Where cells are left out, and those present must be counted."""
@@ -179,9 +181,12 @@ def _exact_sum(pool: Pool, windows: WindowBounds) -> Arithmetic:
     total = next(kind for kind in widths if reach < 2 ** (kind.bits - 1))
     short = windows.taps is not None and max(reach, windows.taps * 128) < SHORT_TOTALS
     plain = pool.result_type == pool.dtype and not pool.reduction.missing
-    plain &= rounding.ties != "truncate"
+    plain &= rounding.ties in ("even", "away", "up")
     if rounding.reciprocal:
         return Arithmetic(pool.reduction, total, I128, rescales=_rescales(pool), reciprocal=True)
+    if rounding.inverse or rounding.then:
+        chosen = Arithmetic(pool.reduction, total, F64, rescales=_rescales(pool))
+        return chosen._replace(inverse=rounding.inverse, then=rounding.then)
     quotient: Kind | None
     if rounding.ratio != 1:
         quotient = F64
@@ -236,7 +241,7 @@ def _bounds(pool: Pool, chosen: Arithmetic) -> tuple[float, float] | None:
     if chosen.quotient is None:  # an integer total, which is stored as it is
         (low, high), half = pool.bounds, 2 ** (chosen.total.bits - 1)
         return max(low, -half), min(high, half - 1)
-    reduction, stays = pool.reduction, pool.limits is None and not chosen.rescales
+    reduction, stays = pool.reduction, pool.limits is None and not (chosen.rescales or chosen.then)
     plain = isinstance(reduction, Mean) and pool.divisor is None and chosen.quotient != I128
     return None if plain and stays and _is_between(pool) else pool.bounds
 

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from poolsmith.core.quant import Ties
+from poolsmith.core.quant import Inverse, Ties
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.machine import Machine
 from poolsmith.kernels.codegen.vector import (
@@ -96,6 +96,12 @@ def round_to_integer(value: Value, ties: Ties, kind: Kind) -> Value:
         return (value + value.like(almost_half).intrinsic("copysign", value)).cast(kind)
     shifter, word = value.like(_shifter(value.kind)), Kind("i", value.kind.bits)
     shifted = value + shifter
+    if ties in ("odd", "inward"):
+        even = shifted - shifter
+        other = value + value - even
+        moves = abs(value - even).equals(0.5)
+        moves = moves if ties == "odd" else moves & (abs(other) < abs(even))
+        shifted = select(moves, other + shifter, shifted)
     nearest = shifted.bits_as(word) - shifter.bits_as(word)
     if ties == "up":
         nearest += (value - (shifted - shifter)).equals(0.5).cast(word)
@@ -185,6 +191,16 @@ def small_as_float(total: Value) -> Value:
     return (total + shifter.bits_as(I64)).bits_as(F64) - shifter
 
 
+def by_inverse(inverse: Inverse, total: Value, divisor: Value) -> Value:
+    """`quant.by_inverse`, of float64 lanes."""
+    single = divisor.cast(F32)
+    product: Value = total * (single.like(1) / single).cast(F64)
+    if inverse == "float32":
+        return product.cast(F32).cast(F64)
+    lowered: Value = product - select(divisor.equals(2), divisor.like(0.25), 0)
+    return lowered
+
+
 def divide_wide(code: Code, total: Value, divisor: Value, ties: Ties) -> Value:
     """The nearest integer to the quotient of two 128-bit scalars."""
     negative = (total ^ divisor) < 0
@@ -197,8 +213,10 @@ def divide_wide(code: Code, total: Value, divisor: Value, ties: Ties) -> Value:
     (quotient,) = code.branch(short, in_one_word, lambda: (top // bottom,))
     twice_rest = (top - quotient * bottom << 1) * (ties != "truncate")
     outward = twice_rest.equals(bottom)
-    if ties != "away":
-        outward &= (quotient & 1).equals(1) if ties == "even" else ~negative
+    if ties in ("even", "odd"):
+        outward &= (quotient & 1).equals(int(ties == "even"))
+    elif ties != "away":
+        outward &= ~negative if ties == "up" else ~outward
     magnitude = (quotient + ((twice_rest > bottom) | outward).cast(_U128)).cast(I128)
     result: Value = select(negative, -magnitude, magnitude)
     return result

@@ -255,6 +255,8 @@ class Reducer:
             ratio = self.code.value(self._ratio_bits).bits_as(F64)
         if reduction.selects:  # a cell that was not lifted still has its zero point
             value -= self.code.value(self._input_zero, F64)
+        if self.arithmetic.inverse and divisor is not None:
+            return numerics.by_inverse(self.arithmetic.inverse, value, divisor)
         by = 1 if divisor is None else divisor
         real: Value = reduction.finish([value, *others], by, ratio, self._maths)
         return real
@@ -271,11 +273,14 @@ class Reducer:
             return numerics.saturated(value, ties, result, low, high)
         word = I32 if result.bits < 32 else I64
         if value.kind != F32:
-            reach = 2.0 ** (result.bits + 1)
+            reach = 2.0 ** max(result.bits + 1, 30)  # room for any output zero
             value = clamp(value, -reach, reach)
         rounded = numerics.round_to_integer(value, ties, word)
         if self.arithmetic.rescales:
             rounded += self.code.value(self._output_zero, word)
+        if then := self.arithmetic.then:
+            scaled = clamp((rounded - then.input_zero).cast(F64) * then.ratio, -(2.0**30), 2.0**30)
+            rounded = numerics.round_to_integer(scaled, then.ties, word) + then.output_zero
         clamped: Value = clamp(rounded, low, high)
         return clamped
 

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, Generic
 
 import numpy as np
 
 from poolsmith.core.dtypes import DType, Shape, finite_range, is_bfloat16, is_float
 from poolsmith.core.errors import PoolingError
+from poolsmith.core.finish import divisors
+from poolsmith.core.pool import Pool
 from poolsmith.core.quant import Quant, Rounding
 from poolsmith.core.reductions import Max, Mean, Norm
 from poolsmith.rewrite import steps
@@ -135,7 +138,9 @@ class _Emitter(Generic[V]):
         if channels_last:
             x = ops("Transpose", x, perm=[0, rank - 1, *step.axes])
         y, *indices = self._bare_pool(step, x, source, dtype)
-        if rounds:
+        if rounds and step.rounding.inverse:
+            y = self._by_inverse(y, step.describe(self._graph.specs[source]), dtype)
+        elif rounds:
             y = self._rounded(y, step.rounding, dtype)
         if rounds or step.limits:
             bounds = step.describe(self._graph.specs[source]).bounds
@@ -154,6 +159,9 @@ class _Emitter(Generic[V]):
         attributes: dict[str, Any] = {}
         if isinstance(reduction, Norm):
             measures = PoolMeasures(step.describe(self._graph.specs[source]), Written())
+            if measures.norm() == "rms":
+                squares = replace(step, reduction=Mean())
+                return [ops("Sqrt", *self._bare_pool(squares, ops("Mul", x, x), source, dtype))]
             if measures.norm() != "plain":
                 raise PoolingError("ONNX has no such norm: lower it for the target 'portable'")
             attributes = {"p": int(reduction.p)}
@@ -182,17 +190,41 @@ class _Emitter(Generic[V]):
         total = ops("Conv", x, ops.constant(ones, dtype), kernel_shape=kernel)
         return ops("Div", total, ops.constant(count, dtype))  # so that a tie stays one
 
+    def _by_inverse(self, mean: V, pool: Pool, dtype: DType) -> V:
+        """`quant.by_inverse`, rounded. The mean is channels first."""
+        ops, how = self._ops, pool.rounding
+        assert how.inverse
+        counts = divisors(pool)
+        counts = counts.reshape([n for axis, n in enumerate(counts.shape) if axis in pool.axes])
+        total = ops.cast(ops("Round", ops("Mul", mean, ops.constant(counts, dtype))), _FLOAT64)
+        y = ops("Mul", total, ops.constant(1 / counts.astype("f"), _FLOAT64))
+        if how.inverse == "float32":
+            y = ops.cast(ops.cast(y, np.dtype("float32")), _FLOAT64)
+        else:
+            y = ops("Sub", y, ops.constant(0.25 * (counts == 2), _FLOAT64))
+        return ops.cast(self._rounded(y, how, _FLOAT64), dtype)
+
     def _rounded(self, y: V, how: Rounding, dtype: DType) -> V:
         ops = self._ops
         if how.ratio != 1:
             y = ops("Mul", y, ops.constant(how.ratio, dtype))
         if how.ties == "even":
             y = ops("Round", y)
+        elif how.ties == "odd":
+            one = ops.constant(1, dtype)
+            y = ops("Sub", ops("Round", ops("Add", y, one)), one)
         else:
-            size = ops("Abs", y) if how.ties == "away" else y
-            up = ops("Floor", ops("Add", size, ops.constant(0.5, dtype)))
-            y = ops("Mul", up, ops("Sign", y)) if how.ties == "away" else up
-        return ops("Add", y, ops.constant(how.output_zero, dtype)) if how.output_zero else y
+            size = y if how.ties == "up" else ops("Abs", y)
+            if how.ties != "truncate":
+                size = ops("Sub" if how.ties == "inward" else "Add", size, ops.constant(0.5, dtype))
+            whole = ops("Ceil" if how.ties == "inward" else "Floor", size)
+            y = whole if how.ties == "up" else ops("Mul", whole, ops("Sign", y))
+        if how.output_zero:
+            y = ops("Add", y, ops.constant(how.output_zero, dtype))
+        if how.then:
+            y = ops("Sub", y, ops.constant(how.then.input_zero, dtype))
+            return self._rounded(y, how.then, dtype)
+        return y
 
     def _held(self, value: int) -> DType:
         """The type in which a value travels."""

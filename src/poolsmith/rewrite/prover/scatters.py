@@ -8,17 +8,19 @@ from poolsmith.core.operations import Gradient, Unpool
 from poolsmith.core.pool import Numbering, Pool
 from poolsmith.core.reductions import Max
 from poolsmith.rewrite.grade import Grade
-from poolsmith.rewrite.graph import Graph
+from poolsmith.rewrite.graph import Graph, Node
 from poolsmith.rewrite.prover.pools import misnumbered
 from poolsmith.rewrite.prover.products import UndecidedError
 from poolsmith.rewrite.prover.trace import Trace, of_pool
 from poolsmith.rewrite.prover.unions import Union, first_difference
 from poolsmith.rewrite.prover.walk import MOVES, follow
-from poolsmith.rewrite.steps import PoolStep, Scatter
+from poolsmith.rewrite.steps import PoolStep, Scatter, Transpose
 
 
 def prove_scatter(operation: Unpool | Gradient, graph: Graph) -> Grade:
     """Each value must meet its own index, in the row that the index counts in."""
+    if isinstance(operation, Gradient):
+        operation, graph = _untransposed(operation, graph)
     scatters = [node for node in graph.nodes if isinstance(node.step, Scatter)]
     if len(scatters) != 1 or not isinstance(step := scatters[0].step, Scatter):
         raise UndecidedError("it needs exactly one scatter")
@@ -54,6 +56,29 @@ def prove_scatter(operation: Unpool | Gradient, graph: Graph) -> Grade:
     if not _same_order(rows, back, _moved(graph, scattered, graph.outputs[0], rows).cells):
         return Grade("wrong", reason="it moves the scattered values")
     return Grade("float_rounding" if step.add else "same_bytes")
+
+
+def _untransposed(gradient: Gradient, graph: Graph) -> tuple[Gradient, Graph]:
+    """What is left to prove of a graph that moves both inputs alike, and its output back."""
+    if len(graph.nodes) < 4 or not isinstance(move := graph.nodes[0].step, Transpose):
+        return gradient, graph
+    first, second, *middle, last = graph.nodes
+    pool, back = gradient.pool, tuple(map(move.order.index, range(len(move.order))))
+    axes = tuple(back[axis] for axis in pool.axes)
+    if (
+        (first, second) != (Node(move, (0,), (2,)), Node(move, (1,), (3,)))
+        or (last.step, last.outputs) != (Transpose(back), graph.outputs)
+        or min(value for node in (*middle, last) for value in node.inputs) < 2
+        or list(axes) != sorted(axes)
+    ):
+        return gradient, graph
+
+    def earlier(values: Sequence[int]) -> tuple[int, ...]:
+        return tuple(value - 2 for value in values)
+
+    nodes = tuple(Node(step, earlier(inputs), earlier(outputs)) for step, inputs, outputs in middle)
+    moved = replace(pool, shape=graph.specs[2].shape, axes=axes)
+    return Gradient(moved), Graph(graph.specs[2:4], nodes, earlier(last.inputs))
 
 
 def _argmax(pool: Pool, graph: Graph) -> tuple[Pool, list[range]]:

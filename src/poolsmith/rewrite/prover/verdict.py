@@ -90,7 +90,8 @@ def _error(wanted: History, found: History) -> int:
         scales = (last.how.input_zero, last.how.ratio, last.how.output_zero)
         alike = scales == (zero, ratio, source.how.output_zero)
         if (
-            gentle
+            (source.how.is_nearest or (not early and last.how == source.how))
+            and gentle
             and alike
             and names[: len(averages)] == averages
             and found[len(averages) :] == ending

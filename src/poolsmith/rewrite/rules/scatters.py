@@ -27,15 +27,21 @@ def max_gradient(gradient: Gradient, *, per_plane: bool) -> Graph:
     pool = gradient.pool
     if not isinstance(pool.reduction, Max) or pool.limits or pool.numbering:
         raise NoExactAnswerError("no rule lowers the gradient of any pool but a plain max pool")
+    sketch, rank = Sketch(gradient), len(pool.shape)
+    # TIM-VX's argmax, like ONNX's, takes only channels first.
+    order = [*(axis for axis in range(rank) if axis not in pool.axes), *pool.axes]
+    x, dy = (sketch.transpose(value, order) for value in (0, 1))
+    moved = tuple(pool.shape[axis] for axis in order)
+    pool = replace(pool, shape=moved, axes=tuple(range(rank - len(pool.axes), rank)))
     full = [w.readers(range(w.size)) for w in pool.windows]
     windows = (w.tile(run, range(w.size)) for w, run in zip(pool.windows, full, strict=True))
     numbering = Numbering("plane" if per_plane else "tensor")
     argmax = replace(pool, windows=tuple(windows), numbering=numbering)
-    sketch = Sketch(gradient)
-    _, indices = sketch.add_all(Pending(argmax), 0)
+    _, indices = sketch.add_all(Pending(argmax), x)
     # Windows that hold no cell pass nothing back.
-    grad = sketch.slice(1, dict(zip(pool.axes, full, strict=True)))
-    return sketch.graph(_scatter(sketch, Gradient(argmax).routing(), grad, indices))
+    grad = sketch.slice(dy, dict(zip(pool.axes, full, strict=True)))
+    routed = _scatter(sketch, Gradient(argmax).routing(), grad, indices)
+    return sketch.graph(sketch.transpose(routed, [order.index(axis) for axis in range(rank)]))
 
 
 def _scatter(sketch: Sketch, unpool: Unpool, values: int, indices: int) -> int:
