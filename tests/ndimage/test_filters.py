@@ -126,3 +126,14 @@ def test_refusals_suit_either_handler(call, message):
 def test_weights_may_be_booleans(kind):
     x, weights = np.arange(9.0), kind([True, False, True])
     assert np.array_equal(ndimage.correlate1d(x, weights), scipy.ndimage.correlate1d(x, weights))
+
+
+@pytest.mark.parametrize("axes", [(2, 0, 1), (2, 0)])
+@pytest.mark.parametrize("name", ["median_filter", "maximum_filter"])
+def test_origins_along_axes_out_of_order(name, axes):
+    x, sizes = np.random.default_rng(0).random((5, 6, 7)), (3, 4, 3)[: len(axes)]
+    holed = np.arange(np.prod(sizes)).reshape(sizes) > 0
+    for window in ({"size": sizes}, {"footprint": holed}):
+        given = {"origin": (1, 0, -1)[: len(axes)], "axes": axes, **window}
+        found, wanted = (getattr(module, name)(x, **given) for module in (ndimage, scipy.ndimage))
+        np.testing.assert_array_equal(found, wanted)

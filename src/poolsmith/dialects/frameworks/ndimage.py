@@ -177,8 +177,14 @@ class _Box(Filter):
         sizes = _each("size", self.size, axes)
         return [max(int(checks.real("size", size)), 1) for size in sizes]
 
+    @property
+    def _is_separable(self) -> bool:
+        return True
+
     def _reaches(self, rank: int) -> list[_Reach]:
         axes = _axes(self._given_axes, rank)
+        if len(axes) == rank and not self._is_separable:
+            axes.sort()  # SciPy then takes the origins in the array's order
         origins = [
             checks.integer("origin", n, -checks.LONGEST) for n in _each("origin", self.origin, axes)
         ]
@@ -232,9 +238,13 @@ class _Shaped(_Box):
     def _keeps_single_taps(self) -> bool:
         return self.footprint is not None
 
+    @property
+    def _is_separable(self) -> bool:
+        return self.footprint is None and isinstance(self, MaximumFilter | MinimumFilter)
+
     def _sizes(self, axes: Sequence[int]) -> Sequence[Any]:
         mask = self._mask
-        if mask is None and isinstance(self, MaximumFilter | MinimumFilter):
+        if self._is_separable:
             return super()._sizes(axes)
         if checks.is_sequence(self.mode):
             raise PoolingError(
