@@ -27,6 +27,7 @@ _TYPES: dict[str, Reduction] = {
     "L2": Norm(2.0),
 }
 _BUILT_TYPES = ("float32", "float16", "int8", "uint8", "int16")
+_LONGEST_AXIS = 65535
 # Where a tie goes in each core's convolution engine. The first is the simulator's own default.
 _CORES: dict[str, Ties] = {
     "default": "away",
@@ -76,6 +77,8 @@ class _Operator(Definition):
     def fault(self, call: Call) -> str | None:
         if self.layout[0] == "C" and self.name != "Pool2d":
             return f"TIM-VX reads a layout only for Pool2d: its {self.name} is wrong, or crashes"
+        if max(self._spatial(call.shape)[1]) > _LONGEST_AXIS:
+            return f"TIM-VX's simulator is wrong on a pooled axis of over {_LONGEST_AXIS} cells"
         return None
 
     def _spatial(self, shape: Shape) -> tuple[tuple[int, ...], Shape]:
