@@ -68,6 +68,7 @@ CASES = [
     ),
     ("adaptive as slices", "portable", "adaptive_avg_pool((3, 2))", IMAGE, "int8", SAME, 7),
     ("window by window", STRICT, "max_pool((1, 3), (1, 101))", (1, 64, 64, 110), "int8", SAME, 5),
+    ("in float32", "timvx", "max_pool(3, 2, dilation=2)", (1, 2, 9, 9), "float16", SAME, 4),
     ("phases", "timvx", "max_pool(3, 2, dilation=2)", (1, 2, 9, 9), "float32", SAME, 2),
     (
         "phases by reshape",

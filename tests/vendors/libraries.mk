@@ -1,6 +1,7 @@
 # Arm's, VeriSilicon's and AMD's own libraries, on x86-64 Debian. They need g++, and Arm's also
 # qemu-user and g++-aarch64-linux-gnu. Each target fails on a difference that is not listed, and
-# records the library's answers again: `git diff` then shows what has changed.
+# records the library's answers again: `git diff` then shows what has changed. A few listed
+# cases read stray memory, and so change from run to run.
 JUDGES := tests/vendors/libraries
 LIBRARIES := acl timvx miopen
 

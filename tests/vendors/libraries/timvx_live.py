@@ -63,7 +63,7 @@ def test_a_lowered_pool(library, text):
     check(library, ps.parse(text), judging.Draws(1).array(SHAPE, "float32", 0))
 
 
-@pytest.mark.parametrize("text", [text for text in POOLS if "dilation" not in text])
+@pytest.mark.parametrize("text", POOLS)
 def test_a_lowered_pool_of_float16(library, text):
     check(library, ps.parse(text), judging.Draws(1).array(SHAPE, "float16", 0))
 

@@ -20,7 +20,7 @@ def prove_pool(pool: Pool, graph: Graph) -> Grade:
         # Even so, each runtime adds floats in an order of its own.
         return Grade("float_rounding" if summing and is_float(pool.dtype) else "same_bytes")
     casts = {step.dtype for step in graph.steps if isinstance(step, Cast)}
-    if casts and not (summing and casts <= {pool.dtype, working_float(pool.dtype)}):
+    if casts and not (is_float(pool.dtype) and casts <= {pool.dtype, working_float(pool.dtype)}):
         raise UndecidedError("it changes the precision")
     if origins(graph, graph.outputs[0], Step) != {0}:
         raise UndecidedError("its values are made from indices")

@@ -22,6 +22,7 @@ _FIRST: dict[Rule, str] = {
     channels.by_halves: "channels by halves",
     borders.empty_windows: "empty windows",
     arithmetic.lp_as_average: "Lp as an average",
+    arithmetic.in_float32: "in float32",
 }
 _GENERAL: dict[Rule, str] = {
     borders.trim: "trim",
@@ -66,10 +67,10 @@ def rules_for(pool: Pool, broken: BrokenLimits, *, exact: bool) -> list[Rule]:
     if not layouts.has_batch_and_channels(pool):
         return [layouts.batch_and_channels] if not channels.are_pooled(pool) else _ON_CHANNELS
     if any(windows.empty() for windows in pool.windows):
-        return [borders.empty_windows]
+        return [borders.empty_windows, arithmetic.in_float32]
     if broken.include("reduction", "norm", "p"):
         return [arithmetic.lp_as_average, *[layouts.as_two_axes] * (len(pool.axes) == 1)]
     if len(pool.axes) == 1 and broken.include("rank"):
         return [layouts.as_two_axes]
     staged = () if exact and rounds(pool) else _STAGED
-    return [*_GENERAL, *staged, arithmetic.lp_as_average]
+    return [*_GENERAL, *staged, arithmetic.lp_as_average, arithmetic.in_float32]

@@ -10,7 +10,7 @@ from poolsmith.core.pool import Pool
 from poolsmith.core.reductions import Mean, Norm
 from poolsmith.core.windows import Sliding
 from poolsmith.rewrite.graph import Graph
-from poolsmith.rewrite.rules.proposal import BrokenLimits, Sketch, is_padded, slidings
+from poolsmith.rewrite.rules.proposal import BrokenLimits, Pending, Sketch, is_padded, slidings
 from poolsmith.rewrite.steps import Cast, Power
 
 # A map is stored in the model, a factor for each output; border regions suit longer axes.
@@ -58,3 +58,12 @@ def lp_as_average(pool: Pool, broken: BrokenLimits) -> Iterator[Graph]:
     x = sketch.add(Power(norm.p, root=True), sketch.scale(x, {}, Fraction(norm.gain)))
     x = x if wide == pool.dtype else sketch.add(Cast(pool.dtype), x)
     yield sketch.graph(sketch.clamp(x, pool))
+
+
+def in_float32(pool: Pool, broken: BrokenLimits) -> Iterator[Graph]:
+    """Widen a half type, for a target that withholds some steps from it."""
+    sketch, wide = Sketch(pool), working_float(pool.dtype)
+    if is_float(pool.dtype) and wide != pool.dtype and not broken.include("dtype"):
+        x = sketch.add(Cast(wide), 0)
+        y, *indices = sketch.add_all(Pending(replace(pool, dtype=wide)), x)
+        yield sketch.graph(sketch.add(Cast(pool.dtype), y), *indices)
