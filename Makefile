@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo quick test lint lowest platforms compare-code bench vendors
+.PHONY: demo quick test thorough lint lowest platforms compare-code bench vendors
 
 demo: $(VENV)/.base
 	$(BIN)/python examples/demo.py
@@ -10,11 +10,14 @@ demo: $(VENV)/.base
 # Bytecode comes first: hundreds of child processes import the package, and may not write any.
 test: $(VENV)/.dev
 	$(BIN)/python -m compileall -q src
-	$(BIN)/pytest -q -n 2 --ignore-glob="tests/vendors/test_cv18xx_*"
+	$(BIN)/pytest -q -n 2 -m "not slow" --ignore-glob="tests/vendors/test_cv18xx_*"
+
+thorough: $(VENV)/.dev
+	$(BIN)/pytest -q -n 2 -m slow --ignore-glob="tests/vendors/test_cv18xx_*"
 
 # Seeded tests keep to their first few seeds, and whatever imports a large framework is skipped.
 quick: $(VENV)/.dev
-	$(BIN)/pytest -q -n 2 --quick tests/api tests/core tests/kernels/cpu tests/dialects/test_text.py
+	$(BIN)/pytest -q -n 2 -m "not slow" --quick tests/api tests/core tests/kernels/cpu tests/dialects/test_text.py
 
 BASE ?= HEAD
 compare-code: $(VENV)/.dev

@@ -10,7 +10,7 @@ import pytest
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 sys.modules["openvino.tools.ovc"] = None
 
-QUICK_SEEDS = 12
+QUICK_SEEDS, USUAL_SEEDS = 6, 24
 FRAMEWORKS = {
     *("torch", "jax", "tensorflow", "onnx", "onnx_ir", "onnxruntime", "openvino", "ai_edge_litert"),
     *("dask", "distributed", "xarray", "zarr", "ngff_zarr", "rasterio", "pandas", "astropy"),
@@ -43,11 +43,11 @@ def pytest_configure(config):
         config.add_cleanup(partial(shutil.rmtree, empty, ignore_errors=True))
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    if config.getoption("--quick"):
-        seeds = [
-            getattr(item, "callspec", None) and item.callspec.params.get("seed") for item in items
-        ]
-        items[:] = [
-            item for item, seed in zip(items, seeds, strict=True) if (seed or 0) < QUICK_SEEDS
-        ]
+    """A seeded test's later seeds are slow."""
+    first_slow = QUICK_SEEDS if config.getoption("--quick") else USUAL_SEEDS
+    for item in items:
+        seed = item.callspec.params.get("seed") if hasattr(item, "callspec") else None
+        if isinstance(seed, int) and seed >= first_slow:
+            item.add_marker(pytest.mark.slow)

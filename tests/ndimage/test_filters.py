@@ -111,6 +111,7 @@ def test_a_filter_is_an_operator_too():
     [
         (lambda x: ndimage.median_filter(np.ma.masked_equal(x, 1), 3), "masked cells"),
         (lambda x: ndimage.median_filter(x, 1000), "at most 131072"),
+        (lambda x: ndimage.uniform_filter(x, np.inf), "too large"),
         (lambda x: ndimage.gaussian_filter(x, 1e12), "radius must be under"),
         (lambda x: ndimage.maximum_filter(x, 3, mode="edge"), "unknown mode 'edge'"),
         (lambda x: ndimage.maximum_filter(x, 3, origin=2), "from -1 to 1"),

@@ -42,6 +42,7 @@ def _in_any_words(expecting):
     return lambda *arguments, match=None, **options: expecting(*arguments, **options)
 
 
+@pytest.mark.slow
 def test_they_pass_but_for_the_listed_ones(tmp_path):
     tests = Path(scipy.ndimage.__file__).parent / "tests" / "test_filters.py"
     (tmp_path / "pytest.ini").touch()

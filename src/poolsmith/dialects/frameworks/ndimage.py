@@ -105,7 +105,7 @@ class Filter(Definition):
             raise PoolingError(f"{self.name} needs an array with at least one axis")
         windows = []
         for axis, taps, origin, *_ in reaches:
-            if not 0 <= (before := taps // 2 + origin) < taps:
+            if not 0 <= (before := checks.integer("size", taps) // 2 + origin) < taps:
                 raise PoolingError(
                     f"origin={origin}: for a window of {taps} cells it must be from "
                     f"{-(taps // 2)} to {(taps - 1) // 2}"
@@ -175,7 +175,7 @@ class _Box(Filter):
             raise PoolingError(f"{self.name} needs a size or a footprint")
         # SciPy takes a whole float for a box, and leaves alone an axis whose size is under 2.
         sizes = _each("size", self.size, axes)
-        return [max(int(checks.real("size", size)), 1) for size in sizes]
+        return [int(min(max(checks.real("size", size), 1), 2 * checks.LONGEST)) for size in sizes]
 
     @property
     def _is_separable(self) -> bool:
