@@ -13,6 +13,7 @@ import pytest
 
 import poolsmith as ps
 from poolsmith.api.operator import definition_of, describe
+from poolsmith.core.weights import Weighing
 from poolsmith.dialects.registry import DIALECTS, operators
 from tests.kernels.cases import SUPPORTED, assert_same, is_exact, random_values
 
@@ -78,6 +79,8 @@ def sweep(dialect):
                 print(op, dtype, flush=True)
                 try:
                     operation, inputs = operands(rng, op, rank, dtype)
+                    if isinstance(operation, Weighing) and dtype.name.endswith("int64"):
+                        inputs[0] >>= 24  # float64 adds them
                     want = op.reference(*inputs)
                 except ps.PoolingError:
                     continue
