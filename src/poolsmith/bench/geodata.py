@@ -107,7 +107,7 @@ def _optimised_geotiff(short: int, folder: Path, threads: int) -> dict[str, Any]
         rasterio.open(source) as file,
         rasterio.open(source.with_stem("ours"), overview_level=0) as level,
     ):
-        reach = [(0, _CHECKED * side / level.width)] * 2
+        reach = ((0, _CHECKED * side / level.width),) * 2
         average = rasterio.enums.Resampling.average
         wanted = file.read(1, window=reach, out_shape=(_CHECKED,) * 2, resampling=average)
         _check("the first overview", level.read(1, window=corner), wanted * 1.0, 1)

@@ -64,6 +64,11 @@ class Rounding:
         return cls(ties, source.zero_point, source.scale / result.scale, result.zero_point)
 
     @property
+    def is_plain(self) -> bool:
+        """Whether it only rounds the exact result."""
+        return self == Rounding(self.ties)
+
+    @property
     def keeps_codes(self) -> bool:
         """Whether a value that needs no rounding keeps its code."""
         return self.ratio == 1 and self.input_zero == self.output_zero and self.then is None

@@ -286,6 +286,12 @@ def test_windows_that_overhang_too_far_for_min_count(name, oracle, kernel):
         np.testing.assert_allclose(found, by_numpy(oracle, x, **where, **rest))
 
 
+def test_a_large_box_keeps_its_zero_point():
+    x = np.random.default_rng(0).integers(-128, 128, (40, 70), np.int8)
+    op, quant = ps.parse("avg_pool(8, 1, 3)"), ps.Quant(0.5, 37)
+    np.testing.assert_array_equal(op(x, input_quant=quant), op.reference(x, input_quant=quant))
+
+
 def mirrors(seed):
     rng = np.random.default_rng(seed)
     shape, where = geometry(rng, dilations=(1,), far=False)

@@ -210,14 +210,8 @@ def _exact_sum(pool: Pool, windows: WindowBounds) -> Arithmetic:
 def in_halves(pool: Pool, chosen: Arithmetic, cells: int) -> Arithmetic:
     """The same sum or mean of 64-bit integers in vectors, if nothing else is asked of it."""
     plain = pool.result_type == pool.dtype and pool.divisor is None and pool.limits is None
-    if (
-        chosen.total != I128
-        or not plain
-        or chosen.tally
-        or chosen.unfinished
-        or cells > MOST_CELLS
-        or pool.dtype.itemsize < 8
-    ):
+    wide = chosen.total == I128 and pool.dtype.itemsize == 8 and cells <= MOST_CELLS
+    if not (wide and plain and pool.rounding.is_plain) or chosen.tally or chosen.unfinished:
         return chosen
     halves = Halves(pool.dtype.kind == "i", pool.reduction)
     return Arithmetic(halves, I64, chosen.quotient and F64, ties=chosen.ties, wide=chosen)

@@ -116,9 +116,9 @@ def _bind_running_sums(operation: Windowed, layouts: Sequence[Layout]) -> BoundK
     ]
     if cell.bits == 64 or pool.reduction.missing:
         return None
-    if len(sides) != len(pool.axes) or len(sides) < 2 or not pool.rounding.keeps_codes:
+    if len(sides) != len(pool.axes) or len(sides) < 2 or not pool.rounding.is_plain:
         return None
-    if pool.rounding.reciprocal or math.prod(sides) > _MOST_RUNNING_CELLS:
+    if math.prod(sides) > _MOST_RUNNING_CELLS:
         return None
     arranged, sums = Arrangement.of(operation, layouts, cell, math.inf), RunningSums.of(pool)
     staging, (*_, down, row) = arranged.staging, arranged.axes
