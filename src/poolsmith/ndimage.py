@@ -8,6 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from poolsmith.api.intake import announce_write
 from poolsmith.api.named import array_operator
 from poolsmith.api.operator import Operator, definition_of
 from poolsmith.core import checks
@@ -239,6 +240,7 @@ def _filter(name: str, input: Any, output: Any, **attributes: Any) -> Array:
         raise _Refusal(str(error)) from None
     if out is not None and result is not out:
         out[...] = result
+    announce_write(output)
     return result.astype(dtype, copy=False) if out is None else out
 
 

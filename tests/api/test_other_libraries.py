@@ -6,6 +6,8 @@ import torch
 from torch.autograd import forward_ad
 
 import poolsmith as ps
+from poolsmith import ndimage
+from poolsmith.torch import functional
 from tests.kernels.processes import script_output
 
 POOL = ps.parse("max_pool(2)")
@@ -19,6 +21,7 @@ SEVENS = torch.full((4, 4), 7.0)
         lambda out: POOL.reference(SEVENS, out=out),
         lambda out: POOL(SEVENS, return_indices=True, out=(out, torch.zeros(2, 2).long())),
         lambda out: POOL.backward(torch.ones(1, 1), torch.ones(2, 2), out=out[:]),
+        lambda out: ndimage.maximum_filter(np.full((2, 2), 7, "f"), 3, output=out),
     ],
 )
 def test_autograd_learns_that_out_was_written(write):
@@ -58,6 +61,18 @@ def test_what_pytorch_would_lose_is_refused_by_name():
         torch.jit.trace(lambda x: POOL(x) + 1, SEVENS)
     with pytest.raises(ps.PoolingError, match="cannot be pooled"):
         torch.vmap(POOL)(SEVENS)
+
+
+@pytest.mark.parametrize("start", [0, 1])
+def test_a_view_of_no_memory_is_refused(start):
+    with pytest.raises(ps.PoolingError, match="no memory"):
+        torch.func.functionalize(lambda x: POOL((x + 1)[start:]))(SEVENS)
+    view = torch.ones(2, 4, 64, 64)[start:]
+    view.untyped_storage().resize_(0)  # as FSDP does
+    with pytest.raises(ps.PoolingError, match="no memory"):
+        POOL(view)
+    with pytest.raises(RuntimeError, match="freed"):
+        functional.max_pool2d(view, 2)
 
 
 def test_a_tensor_that_jax_is_tracing_is_refused_by_name():

@@ -212,7 +212,8 @@ def _from_torch(tensor: Any, name: str, gpu: bool) -> Array:
 def _view_of(tensor: Any) -> Array:
     """`Tensor.numpy` would mark the tensor as never to be resized, and has no bfloat16."""
     dtype = element_type(type_name(tensor.dtype))
-    if not (address := tensor.data_ptr()) and tensor.numel():
+    address = tensor.data_ptr()  # with no storage, a view's is its offset from null
+    if address == tensor.storage_offset() * dtype.itemsize and tensor.numel():
         raise RuntimeError("it has elements, but no memory that holds them")
     interface = {
         "version": 3,

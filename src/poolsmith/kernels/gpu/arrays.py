@@ -78,7 +78,7 @@ class TorchArray(DeviceArray):
             address = tensor.data_ptr()
         except RuntimeError as error:  # sparse, nested and fake tensors have no such memory
             raise PoolingError(f"{name} ({tensor.dtype}) cannot be pooled: {error}") from error
-        if not address and tensor.numel():
+        if address == tensor.storage_offset() * dtype.itemsize and tensor.numel():
             raise PoolingError(f"{name} has elements, but no memory that holds them")
         return cls(
             tensor, Layout(tuple(tensor.shape), strides, dtype), address, tensor.get_device()

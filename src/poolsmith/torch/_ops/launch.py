@@ -120,7 +120,8 @@ def _layout_of(tensor: Tensor) -> Layout:
 
 
 def _address(tensor: Tensor) -> int:
-    if not (address := tensor.data_ptr()) and tensor.numel():
+    address = tensor.data_ptr()
+    if address == tensor.storage_offset() * tensor.itemsize and tensor.numel():
         raise RuntimeError("the tensor has elements, but its storage has been freed")
     return address
 
