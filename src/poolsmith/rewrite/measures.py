@@ -46,6 +46,8 @@ class Written:
     """Whether it is a minimum over axes, measured as the maximum of the negated cells."""
     drops_axes: bool = False
     """Whether it leaves those axes out, and its result reaches an output of the model so."""
+    shared_input: bool = False
+    """Whether it is over one axis of four, and something else reads its input too."""
     dynamic: frozenset[int] = frozenset()
     """The input's axes whose lengths the file leaves open."""
     zero_points: tuple[int, ...] | None = (0,)
@@ -345,6 +347,7 @@ MEASURES: dict[str, Measure[PoolMeasures]] = {
         lambda s: (area := s.plane()) and math.gcd(1024, area),
     ),
     "minimum": Measure("a minimum", lambda s: s.written.minimum, FLAG),
+    "shared_input": Measure("a shared input", lambda s: s.written.shared_input, FLAG),
     "channels_last": Measure(
         "having the channels last",
         PoolMeasures.channels_last,

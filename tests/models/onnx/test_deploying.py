@@ -6,6 +6,9 @@ import pytest
 
 from poolsmith import PoolingError
 from poolsmith.models import check, legalize
+from poolsmith.models.formats import open_model
+from poolsmith.models.options import Options
+from poolsmith.rewrite import load_target
 from tests.models.onnx.onnx_tools import assert_same, normal, ort, save, statuses
 from tests.vendors.quantisers import as_trained, by_onnxruntime
 from tests.vendors.seeded_pools import Case, model_of
@@ -118,3 +121,63 @@ def test_a_quantised_model_has_limits_of_its_own(form, tmp_path, out):
     assert node["status"] == "rewritten" or "--allow-error 1" in node["reason"]
     assert legalize(path, "rk3588", out, allow_error=1, verify=True)["ok"]
     assert check(out, "rk3588")["ok"]
+
+
+CONVOLVED = "w = Constant<value = float[2,2,1,1] {1,2,3,4}>() c = Conv(x, w)"
+GATE = f"{CONVOLVED} m = ReduceMean<axes=[3]>(c) y = Mul(c, m)"
+PLANES = (1, 2, 14, 14)
+
+
+def quantised(path):
+    onnx.save(by_onnxruntime(onnx.load(path)), path)
+    return path
+
+
+def as_judged(path):
+    """Its first pool, as the compiler is shown it, once that is known to run."""
+    alone = path.with_name("alone.onnx")
+    alone.write_bytes(open_model(path, Options()).isolated(0, None, load_target("rk3588")))
+    ort(alone, normal(1, 8, 14, 14))
+    return onnx.load(alone).graph
+
+
+@pytest.mark.parametrize("form", [lambda path: path, quantised])
+def test_a_mean_over_the_width_of_a_shared_tensor_becomes_a_pool(form, tmp_path, out):
+    """As in coordinate attention. The RK3588's compiler reshapes that mean on the CPU."""
+    path = form(net(tmp_path, GATE, shape=PLANES))
+    assert check(path, "rk3576")["ok"] and len(as_judged(path).output) == 2
+    assert legalize(path, "rk3588", out, verify=True)["ok"]
+    assert "AveragePool" in kinds(out) and "ReduceMean" not in kinds(out)
+    alone = form(net(tmp_path, f"{CONVOLVED} y = ReduceMean<axes=[3]>(c)", shape=PLANES))
+    assert check(alone, "rk3588")["ok"]
+
+
+@pytest.mark.parametrize("pool", ["MaxPool<kernel_shape=[2,2]>", "ReduceMax<axes=[2,3]>"])
+def test_the_judge_sees_no_float_convolution_in_a_quantised_model(pool, tmp_path):
+    """The RV1106 has none."""
+    body = f"{CONVOLVED} p = {pool}(c) y = Conv(p, w)"
+    graph = as_judged(quantised(net(tmp_path, body, shape=PLANES)))
+    makers = {node.output[0]: node.op_type for node in graph.node}
+    operands = [name for node in graph.node if node.op_type == "Conv" for name in node.input]
+    assert [makers.get(name) for name in operands] == ["DequantizeLinear"] * 4
+
+
+@pytest.mark.parametrize(("reader", "rank"), [("Relu(m)", 2), ("Gemm<transB=1>(m, m)", 4)])
+def test_the_judge_sees_a_vector_only_if_it_is_an_output(reader, rank, tmp_path):
+    body = f"m = ReduceMean<axes=[2,3], keepdims=0>(x) y = {reader}"
+    path = save(tmp_path, f"g (float{list(IMAGE)} x) => (float[?,?] y) {{ {body} }}", 17)
+    assert len(as_judged(path).output[0].type.tensor_type.shape.dim) == rank
+
+
+@pytest.mark.parametrize(("axis", "status"), [(1, "rewritable"), (3, "legal")])
+def test_a_judge_that_takes_a_mean_over_channels_alone_does_not_undo_its_cure(
+    axis, status, tmp_path
+):
+    """In a real CBAM block, the reshape after that mean is on the CPU."""
+    judge = tmp_path / "judge"
+    answer = '{"verdict": "npu", "cpu": [], "errors": [], "layers": []}'
+    judge.write_text(f"#!/bin/sh\nwhile read -r model; do echo '{answer}'; done\n")
+    judge.chmod(0o700)
+    path = net(tmp_path, GATE.replace("[3]", f"[{axis}]"), shape=PLANES)
+    assert check(path, "rk3588")["summary"] == {"rewritable": 1}
+    assert check(path, "rk3588", judge=judge)["summary"] == {status: 1}

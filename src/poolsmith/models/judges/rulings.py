@@ -60,8 +60,10 @@ def _ruled(verdict: Verdict, checker: Checker, ask: Callable[[Graph | None], Rul
     before = ask(None)
     verdict = replace(verdict, rulings=(before,))
     if before.outcome == "npu" and not verdict.disputed:
-        folds = verdict.accepted and FOLDED_PAD in verdict.accepted.rules
-        if folds and (after := ask(verdict.graph)).outcome == "npu":
+        # Alone, a mean over channels hides its last reshape in the convolution after it.
+        graph, hides = verdict.accepted, node.written.across_channels and node.written.shared_input
+        still_gains = graph and (hides or FOLDED_PAD in graph.rules)
+        if still_gains and (after := ask(verdict.graph)).outcome == "npu":
             return replace(verdict, rulings=(before, after))
         remark = "the compiler takes it all the same" if verdict.breaches else None
         return replace(verdict, status="legal", graph=None, growth=None, reason=remark)

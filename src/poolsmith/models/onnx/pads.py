@@ -17,7 +17,7 @@ from poolsmith.models.onnx.graphs import Found, graphs
 from poolsmith.models.pool_node import FreshNames, PoolNode
 from poolsmith.rewrite.steps import PadPairs
 
-_REQUANTISING = ("DequantizeLinear", "QuantizeLinear")
+REQUANTISING = ("DequantizeLinear", "QuantizeLinear")
 
 
 class PadAhead(NamedTuple):
@@ -32,7 +32,7 @@ class PadAhead(NamedTuple):
 def pad_ahead(node: ir.Node) -> PadAhead | None:
     """The constant Pad that makes a node's input, perhaps through a quantiser's pair of nodes."""
     x, between = node.inputs[0] if node.inputs else None, []
-    for kind in _REQUANTISING:
+    for kind in REQUANTISING:
         if x is not None and (maker := _made_by(x, kind)):
             between.append(maker)
             x = maker.inputs[0]
@@ -127,7 +127,7 @@ class PadRemover:
         if id(found.home) not in self._makers:
             self._makers[id(found.home)] = {y: n for n in found.home.node for y in n.output}
         way = [found.node]
-        for kind in (*_REQUANTISING, "Pad"):
+        for kind in (*REQUANTISING, "Pad"):
             maker = self._makers[id(found.home)].get(way[-1].input[0])
             way += [maker] if maker is not None and maker.op_type == kind else []
         return way if way[-1].op_type == "Pad" else []

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from poolsmith.models.onnx.constants import integers, quant_of
 from poolsmith.models.onnx.graphs import Found, name_of
-from poolsmith.models.onnx.pads import PadAhead, PadRemover, folded, pad_ahead
+from poolsmith.models.onnx.pads import REQUANTISING, PadAhead, PadRemover, folded, pad_ahead
 from poolsmith.models.onnx.stand_ins import RUNTIME_DOMAIN, WINDOWED
 from poolsmith.models.pool_node import PoolNode, as_reduction, sizes
 from poolsmith.rewrite import Written
@@ -100,7 +100,17 @@ def _reduction(pool: PoolNode, node: ir.Node) -> PoolNode | None:
     kind = _REDUCTIONS[node.op_type]
     if not keeps and _leaves_as_it_is(node.outputs[0]):
         pool = replace(pool, written=replace(pool.written, drops_axes=True))
+    if rank == 4 and len(chosen) == 1 and _is_shared(node.inputs[0]):
+        pool = replace(pool, written=replace(pool.written, shared_input=True))
     return _quantised(as_reduction(pool, kind, chosen, keeps, channels_last=last), node)
+
+
+def _is_shared(value: ir.Value | None) -> bool:
+    """Whether it has a second reader. Some quantisers give each reader a pair of its own."""
+    while value is not None and len(value.uses()) == 1 and not value.is_graph_output():
+        maker = value.producer()
+        value = maker.inputs[0] if maker and maker.op_type in REQUANTISING else None
+    return value is not None
 
 
 def _leaves_as_it_is(value: ir.Value) -> bool:
