@@ -149,3 +149,24 @@ def test_a_bfloat16_line_takes_its_type_from_the_warning_or_the_option():
     assert read_operator(line, None, "float32")[2] == "float32"
     with pytest.raises(ps.PoolingError, match="give --dtype"):
         read_operator(line, None, None)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "named"), [([2, 5], True), ([14, 14], True), ([3, 4], False), ([7, 7], False)]
+)
+def test_timvxs_ties_are_named_where_the_simulator_tips_them(kernel, named):
+    attributes = {"type": "AVG", "ksize": kernel, "stride": [1, 1]}
+    options = dict.fromkeys(("input_quant", "output_quant"), ps.Quant(0.5))
+    case = judging.Case("timvx", "Pool2d", attributes, (np.zeros((1, 1, 14, 14), "u1"),), options)
+    assert [text[:12] for text in case.caveats()] == ["integer ties"] * named
+
+
+@pytest.mark.parametrize(("side", "pad"), [(2, 0), (2, 1), (3, 0)])
+def test_arms_2x2_maximum_has_no_start_value(side, pad):
+    attributes = {"pool_type": "MAX", "pool_size": side, "padding": pad}
+    attributes |= {"data_layout": "NCHW", "use_inf_as_limit": False}
+    case = judging.Case(
+        "acl", "PoolingLayer", attributes, (np.full((1, 1, 4, 4), -np.inf, "f"),), {}
+    )
+    assert (case.ours()[0] == (np.finfo("f").min if pad or side == 3 else -np.inf)).all()
+    assert len(case.caveats()) == pad

@@ -253,8 +253,14 @@ class PoolingLayer(Pooling3dLayer):
             pool = replace(pool, reduction=Max())
         if self.use_inf_as_limit or kernel == "assembly":
             return pool
+        if self._only_pads_with_limit(pool) and not common.first_reaching(pool, [(0, 0)] * 2):
+            return pool
         lowest = finite_range(call.dtype)[0]
         return replace(pool, limits=common.from_lowest_finite(call.dtype), empty=lowest)
+
+    def _only_pads_with_limit(self, pool: Pool) -> bool:
+        """The NCHW 2x2 maximum has no start value."""
+        return not self._is_channels_last and all(w.longest == 2 for w in pool.windows)
 
     def _quantised(self, call: Call, pool: Pool, kernel: _Kernel) -> Pool:
         """Every kernel sums raw codes, so counted padding is the code 0."""
@@ -289,6 +295,8 @@ class PoolingLayer(Pooling3dLayer):
         if is_float(call.dtype) and self.pool_type == "MAX":
             if kernel == "vector" and self._channels(call) % (_VECTOR // call.dtype.itemsize):
                 yield "NaN: here Arm's max can skip it in the channels that do not fill a vector"
+            if pool.limits and self._only_pads_with_limit(pool):
+                yield "infinity: Arm's NCHW 2x2 max keeps -inf in a window inside the input"
             if call.return_indices:
                 yield "indices: Arm's can name any cell of a window with NaN, or of only -inf"
 

@@ -28,6 +28,8 @@ _TYPES: dict[str, Reduction] = {
 }
 _BUILT_TYPES = ("float32", "float16", "int8", "uint8", "int16")
 _LONGEST_AXIS = 65535
+# Those of sides up to 4. At 10, 14, 20, 30, 196 and 256 cells, the simulator leaves the rule.
+_AREAS_THAT_KEEP_TIES = (1, 2, 3, 4, 6, 8, 9, 12, 16)
 # Where a tie goes in each core's convolution engine. The first is the simulator's own default.
 _CORES: dict[str, Ties] = {
     "default": "away",
@@ -242,6 +244,10 @@ class PoolNd(_Windowed):
         uneven = area.bit_count() > 1 or self._unit(call, pool) == "border"
         if _is_fixed_point(call) and uneven:
             yield "integer scale: TIM-VX's reciprocal is coarse: a step in 8 bits, 0.5% in 16"
+        elif not is_float(call.dtype) and area not in _AREAS_THAT_KEEP_TIES:
+            rescales = call.input_quant != call.output_quant
+            if area % 2 == 0 or rescales or self._unit(call, pool) == "border":
+                yield f"integer ties: TIM-VX can tip them either way in a window of {area} cells"
         if call.dtype == "float16":
             rows, columns = pool.windows[0], self._axes()[-1]
             if self.type == "AVG" and rows.taps(0).start < 0 and columns.stride == 2:
