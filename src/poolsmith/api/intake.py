@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from poolsmith.core.dtypes import Array, element_type, is_bfloat16
+from poolsmith.core.dtypes import Array, DType, element_type, is_bfloat16
 from poolsmith.core.errors import PoolingError
 
 _DLPACK_HOST = (1, 3, 11)  # the CPU's memory, and the same pinned for CUDA or for ROCm
@@ -204,14 +204,19 @@ def _from_torch(tensor: Any, name: str, gpu: bool) -> Array:
         places = "the CPU or a CUDA device" if gpu else "the CPU"
         raise PoolingError(f"{name} is on device {tensor.device}: it must be on {places}")
     try:
-        return _view_of(tensor.resolve_neg())
+        return _view_of(tensor.resolve_neg() if tensor.is_neg() else tensor)
     except (TypeError, RuntimeError) as error:
         raise PoolingError(f"{name} ({tensor.dtype}) cannot be pooled: {error}") from error
 
 
+@lru_cache(maxsize=32)
+def _element_of(torch_dtype: Any) -> DType:
+    return element_type(type_name(torch_dtype))
+
+
 def _view_of(tensor: Any) -> Array:
     """`Tensor.numpy` would mark the tensor as never to be resized, and has no bfloat16."""
-    dtype = element_type(type_name(tensor.dtype))
+    dtype = _element_of(tensor.dtype)
     address = tensor.data_ptr()  # with no storage, a view's is its offset from null
     if address == tensor.storage_offset() * dtype.itemsize and tensor.numel():
         raise RuntimeError("it has elements, but no memory that holds them")

@@ -74,7 +74,7 @@ def _is_theirs(
     taps, least = max(cells, count) if adapts else count, _TAPS_WITH_GRADIENT if learns else _TAPS
     if family == "adaptive_avg_pool" and per_plane == 1 and not learns and dtype not in HALVES:
         return cells < 4 * _LEAST_MEAN  # that is a sum, which waits for memory as ours does
-    if channels <= 1:
+    if channels <= 1 or (rank == 3 and family != "max_pool"):  # those gain little from channels
         # Adaptive windows cost it more to start than to read.
         return (cells / 10 + 4 * count if adapts and learns else taps) < least
     if family == "adaptive_max_pool" and learns:
