@@ -220,11 +220,14 @@ def require_closed(path):
 
 def check_files_replaced_in_place():
     """Windows replaces no file that is still open or mapped."""
-    from poolsmith.cli.main import app
+    from poolsmith.cli.main import main
 
     def run(text, source, output):
-        with redirect_stdout(io.StringIO()):
-            app(["run", text, source, "-o", output], standalone_mode=False)
+        try:
+            with redirect_stdout(io.StringIO()):
+                main(["run", text, source, "-o", output])
+        except SystemExit as ending:
+            assert ending.code == 0, ending.code
 
     if sys.platform == "linux":  # Wine allows some of this, so ask Linux what is held too
         sys.addaudithook(lambda event, paths: event == "os.rename" and require_closed(paths[1]))

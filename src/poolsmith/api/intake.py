@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Sequence
 from functools import lru_cache
-from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
+from numpy import ndarray
 
 from poolsmith.core.dtypes import Array, DType, element_type, is_bfloat16
 from poolsmith.core.errors import PoolingError
+from poolsmith.kernels.cpu.runtime.memory import memory_at
 
 _DLPACK_HOST = (1, 3, 11)  # the CPU's memory, and the same pinned for CUDA or for ROCm
 _MOST_AXES = 64
@@ -96,7 +97,7 @@ def as_array(value: Any, name: str, gpu: bool = False) -> Array:
     if type(value) is np.ndarray:
         return value
     if is_instance(value, "torch", "Tensor") and not hasattr(value, "get_mask"):
-        return _from_torch(value, name, gpu)
+        return from_torch(value, name, gpu)
     if is_instance(value, "jax.core", "Tracer"):
         raise PoolingError(
             f"JAX is tracing {name}, as in jax.jit, jax.grad or jax.vmap, so it has no values yet: "
@@ -119,14 +120,21 @@ def as_array(value: Any, name: str, gpu: bool = False) -> Array:
     raise PoolingError(f"{name} is on DLPack device type {int(device)}: it must be on the CPU")
 
 
+def is_host_tensor(value: Any) -> bool:
+    """Whether it is an ordinary tensor of PyTorch's, on the CPU."""
+    return type(value) is getattr(sys.modules.get("torch"), "Tensor", None) and value.is_cpu
+
+
 def like(template: object, result: Array) -> Any:
     """`result` as the same kind of array as `template`, without a copy."""
     if not isinstance(result, np.ndarray):
         return result.owner  # a GPU's result is made by the template's own library
-    if not is_instance(template, "torch", "Tensor"):
-        return result
+    return to_torch(result) if is_instance(template, "torch", "Tensor") else result
+
+
+def to_torch(result: Array) -> Any:
     torch = sys.modules["torch"]
-    if is_bfloat16(result.dtype):
+    if result.itemsize == 2 and is_bfloat16(result.dtype):
         return torch.from_numpy(result.view(np.int16)).view(torch.bfloat16)
     return torch.from_numpy(result)
 
@@ -182,7 +190,7 @@ def _refuse_within(value: Any, name: str, depth: int = 0) -> None:
         _refuse_carrier(value, name)
 
 
-def _from_torch(tensor: Any, name: str, gpu: bool) -> Array:
+def from_torch(tensor: Any, name: str, gpu: bool = False) -> Array:
     torch = sys.modules["torch"]
     if tensor.requires_grad:
         raise PoolingError(
@@ -217,17 +225,12 @@ def _element_of(torch_dtype: Any) -> DType:
 def _view_of(tensor: Any) -> Array:
     """`Tensor.numpy` would mark the tensor as never to be resized, and has no bfloat16."""
     dtype = _element_of(tensor.dtype)
-    address = tensor.data_ptr()  # with no storage, a view's is its offset from null
-    if address == tensor.storage_offset() * dtype.itemsize and tensor.numel():
+    size, address = dtype.itemsize, tensor.data_ptr()
+    if address == tensor.storage_offset() * size and tensor.numel():  # an offset from null
         raise RuntimeError("it has elements, but no memory that holds them")
-    interface = {
-        "version": 3,
-        "data": (address or dtype.itemsize, False),  # NumPy refuses the null of an empty tensor
-        "shape": tuple(tensor.shape),
-        "strides": tuple([step * dtype.itemsize for step in tensor.stride()]),
-        "typestr": dtype.str,
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=tensor)).view(dtype)
+    memory = memory_at(address or size)  # NumPy refuses the null of an empty tensor
+    memory.owner = tensor
+    return ndarray(tensor.shape, dtype, memory, 0, [step * size for step in tensor.stride()])
 
 
 def _overlap(a: Array, b: Array) -> bool:

@@ -64,6 +64,9 @@ class Operator:
                 self._remember(runner, options)
                 results = runner(x)
                 return results if len(results) > 1 else results[0]
+        lone = out is None and len(inputs) == 1 and input_quant is None is output_quant
+        if lone and intake.is_host_tensor(x):
+            return call_on(self, x, None, return_indices)
         if self._definition.settles:
             self, inputs = self._settled(inputs)
         options = (return_indices, input_quant, output_quant)
@@ -362,6 +365,9 @@ def call_on(op: Operator, x: Any, out: Any, return_indices: bool = False) -> Any
     plain = out is None and source is None and type(x) is ndarray
     if plain and return_indices is indices and (results := shortcut(x)) is not False:
         return results
+    if out is None and intake.is_host_tensor(x):
+        y = call_on(op, intake.from_torch(x, op._definition.input_names[0]), out, return_indices)
+        return tuple(map(intake.to_torch, y)) if type(y) is tuple else intake.to_torch(y)
     return op(x, return_indices=return_indices, out=out)
 
 

@@ -1,5 +1,6 @@
 """The `poolsmith` command, and the one place where errors become exit statuses."""
 
+import gc
 import importlib
 import io
 import os
@@ -33,8 +34,6 @@ _COMMANDS = (
 _STOPS = [stop for stop in signal.Signals if stop.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 _INTERRUPTED = 130
 
-app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
-
 
 def _show_version(wanted: bool) -> None:
     if wanted:
@@ -42,7 +41,6 @@ def _show_version(wanted: bool) -> None:
         raise typer.Exit
 
 
-@app.callback()
 def _options(
     version: Annotated[
         bool, typer.Option("--version", callback=_show_version, help="Print the version.")
@@ -51,8 +49,13 @@ def _options(
     """Exact, fast pooling. Exit status: 0 done, 1 findings or no exact answer, 2 bad input."""
 
 
-for _name in _COMMANDS:
-    app.command(_name)(importlib.import_module(f"poolsmith.cli.{_name}").command)
+def _application(args: list[str]) -> typer.Typer:
+    """With only the command that is asked for, since importing is most of a short run."""
+    app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False)
+    app.callback()(_options)
+    for name in args[:1] if args and args[0] in _COMMANDS else _COMMANDS:
+        app.command(name)(importlib.import_module(f"poolsmith.cli.{name}").command)
+    return app
 
 
 def _fail(message: object, status: int) -> NoReturn:
@@ -92,8 +95,11 @@ def main(args: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # results quote names in any script, too
         sys.stdout.reconfigure(errors="backslashreplace")
     os.environ["DASK_ARRAY__QUERY_PLANNING"] = "False"  # the commands build their own graphs
+    if args is None:
+        gc.freeze()  # what is loaded lasts until this process ends, so it need not be searched
     try:
         with _stopping_tidily():
+            app = _application(sys.argv[1:] if args is None else args)
             app(args, prog_name="poolsmith")
     except NoExactAnswerError as error:
         _fail(error, 1)

@@ -9,7 +9,6 @@ from functools import partial
 from typing import Any
 
 from rich.console import Console
-from rich.progress import Progress, TimeElapsedColumn
 
 from poolsmith import kernels
 from poolsmith.core.errors import PoolingError, import_extra
@@ -98,6 +97,8 @@ def started(scheduler: str | None, console: Console) -> Iterator[Workers]:
 @contextmanager
 def _progress(console: Console) -> Iterator[tuple[Callable[[int], None], Callable[[], None]]]:
     """A live bar on a terminal. In a log it is one line, and only after success."""
+    from rich.progress import Progress, TimeElapsedColumn
+
     columns = (*Progress.get_default_columns(), TimeElapsedColumn())
     bar = Progress(*columns, console=console, transient=True)
     task = bar.add_task("Pooling", total=None)

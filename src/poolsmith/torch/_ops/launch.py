@@ -19,6 +19,7 @@ from poolsmith.core.operations import Gradient, Operation
 from poolsmith.core.pool import Spec
 from poolsmith.core.regions import RegionsGradient
 from poolsmith.kernels.cpu.runner import launch_of
+from poolsmith.kernels.cpu.runtime.memory import memory_at
 from poolsmith.kernels.gpu.arrays import TorchArray
 from poolsmith.kernels.layout import Layout
 from poolsmith.torch._private import NATIVE_LIBRARY, suggest_memory_format
@@ -27,9 +28,6 @@ _DTYPES: dict[torch.dtype, str] = {getattr(torch, name): name for name in DTYPE_
 
 _MAPPED_BYTES = 32 << 20  # glibc maps such a block afresh each time
 _MADV_HUGEPAGE = 14
-
-# `Tensor.numpy` would mark a tensor as never to be resized, and has no bfloat16.
-_memory_at: Any = (ctypes.c_char * sys.maxsize).from_address
 
 
 def spec_of(shape: Sequence[int], dtype: torch.dtype) -> Spec:
@@ -136,7 +134,7 @@ def _ask_for_huge_pages(tensor: Tensor) -> None:
 def _cpu_view(tensor: Tensor, layout: Layout) -> Array:
     """An array that is valid only while the caller holds `tensor`."""
     shape, strides, dtype = layout
-    return np.ndarray(shape, dtype, _memory_at(_address(tensor)), 0, strides)
+    return np.ndarray(shape, dtype, memory_at(_address(tensor)), 0, strides)
 
 
 def _gpu_view(tensor: Tensor, layout: Layout) -> TorchArray:

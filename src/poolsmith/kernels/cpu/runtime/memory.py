@@ -8,6 +8,7 @@ import threading
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 from numpy import empty, ndarray, uint8  # `np.` is a slow look-up: the module has a `__getattr__`
 
@@ -25,6 +26,9 @@ _PAGE = 4096
 _WORTH_ALIGNING = 1 << 17  # it takes a microsecond
 _MOST_RECYCLED = 4 << 20
 _ROOMS_OF_A_SIZE = 3  # for each power of two: 24 MB in all
+
+memory_at: Any = (ctypes.c_char * sys.maxsize).from_address
+"""A buffer for an array that views another library's memory."""
 
 
 def address(array: Array) -> int:
