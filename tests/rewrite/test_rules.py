@@ -329,7 +329,7 @@ MENDED = {
 RESPELLED = {
     "ceil", "overhang", "rknn_ceil", "auto_pad", "excluded_padding", "default_strides", "pad_ahead",
     "as_reduction", "storage_order", "global_lp_opset", "in_rewrite", "across_channels", "minimum",
-    "thinnest", "plane", "plane_alignment",
+    "thinnest", "plane", "plane_alignment", "shared_input",
 }  # fmt: skip
 
 
