@@ -204,7 +204,7 @@ def test_large_windows_of_bytes_are_counted(seed, vary, combiners):
     ramp = np.linspace(0, 300, 70 * (1 + seed % 3)).reshape(70, -1)
     x = (rng.integers(0, (256, 9)[seed < 3], (30, *ramp.shape)) + ramp).astype(int).astype(dtype)
     where = {
-        "kernel": [9, 10 + seed],
+        "kernel": [13, 13 + seed],
         "stride": [1, 1],
         "padding": [(4, 4), (6, 2)],
         "axis": [0, 1],
@@ -229,6 +229,32 @@ def test_blocks_are_read_in_place(seed, vary, combiners):
     op = ps.operator("array", f"{name}_pool", kernel, axis=(0, 1))
     for cells in (np.nan_to_num(x, posinf=1, neginf=1), x):
         assert_same(op(cells), op.reference(cells), name == "mode", op)
+    assert "in place" in combiners
+
+
+def long_rows(seed):
+    """Sliding windows on rows that are long enough to be read in place."""
+    rng, channels = np.random.default_rng(seed), (1, 3, 1, 2, 4)[seed % 5]
+    kernel, stride = rng.integers(2, 12, 2), rng.integers(1, 3, 2).tolist()
+    if seed % 2:
+        dtype, name, stride = pick(rng, "u1", "u1", "i2", "u2"), pick(rng, "avg", "sum"), 1
+        arguments = {"kernel": (kernel + 5).tolist()}
+    else:
+        dtype, name = pick(rng, "u1", "u2", "f2", "f4", "f8"), "weighted"
+        arguments = {"weights": [rng.integers(1, 4, n) / pick(rng, 32, 33) for n in kernel]}
+    x = random_values(rng, (20, rng.integers(2100, 9000) // channels, channels), np.dtype(dtype))
+    padding = pick(rng, "same", "causal", 0, 1)
+    where = {"stride": stride, "padding": padding, "pad_mode": pick(rng, None, *PAD_MODES)}
+    return ps.operator("array", f"{name}_pool", **arguments, **where, axis=(0, 1)), x
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_long_rows_are_read_in_place(seed, vary, combiners):
+    vary(seed)
+    op, x = long_rows(seed)
+    wanted = op.reference(x)
+    for at_end in (False, True):
+        assert_same(op(fenced(x, at_end)), wanted, "weighted" not in str(op), op)
     assert "in place" in combiners
 
 

@@ -89,6 +89,31 @@ class Code:
         counted = _Loop(self, start, stop, step, state)
         return counted.close(body(counted.index, counted.state))
 
+    def loop_in_runs(
+        self,
+        start: Int,
+        stop: Int,
+        step: int,
+        end_of_run: Callable[[Value], Int],
+        state: list[Value],
+    ) -> Iterator[Int]:
+        """A loop that runs at least once. At each run's first index, it asks where that ends.
+
+        `state` is carried from turn to turn: the body reads the list, and replaces its items.
+        """
+        before, head, after = self.builder.block, self._block(), self._block()
+        self.builder.branch(head)
+        self.builder.position_at_end(head)
+        carried = self._phis([((self.value(start), *state), before)])
+        run = _Loop(self, carried[0], smaller(end_of_run(carried[0]), stop), step, carried)
+        state[:] = run.state[1:]
+        yield run.index
+        reached = run.close((run.index + step, *state))
+        for phi, value in zip(carried, reached, strict=True):
+            phi.node.add_incoming(value.node, self.builder.block)
+        self.builder.cbranch((reached[0] < stop).node, head, after)
+        self.builder.position_at_end(after)
+
     def cover(self, start: Int, length: Int, lanes: int, unroll: int = 1) -> Iterator[Int]:
         """Starts of vectors that cover a run of at least `lanes`. The last may overlap."""
         whole = lanes == 1 or (isinstance(length, int) and length % lanes == 0)

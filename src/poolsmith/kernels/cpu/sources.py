@@ -7,6 +7,8 @@ from poolsmith.core.borders import Border, PadMode
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.vector import Int, Value, clamp, larger, select, smaller
 
+_SLOPES = {"reflect": -1, "symmetric": -1, "wrap": 1}  # of the cell read, along one side's border
+
 
 class Edge(NamedTuple):
     """What the code knows of a border."""
@@ -87,8 +89,11 @@ def each_piece(
     for side in code.loop(0, 2):
         start, end = (select(side > 0, *pair) for pair in ((high, first), (stop, low)))
         begin, whole = (start + (pixel - 1)) // pixel, end // pixel
+        nearest, slope = edge.cell(begin, size), _SLOPES.get(edge.mode, 0) * pixel
+        origin = nearest * pixel - begin * slope
         for position in code.loop(begin, whole):
-            copy(position * pixel - first, edge.cell(position, size) * pixel, pixel)
+            element = edge.cell(position, size) * pixel if edge.far else origin + position * slope
+            copy(position * pixel - first, element, pixel)
         if pixel == 1:
             continue
         head = smaller(begin * pixel, end) - start

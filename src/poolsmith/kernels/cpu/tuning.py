@@ -60,6 +60,8 @@ class Tuning:
     longest_ring: int = 7
     widest_ring: int = 3
     """Taps along the row. With more, the merges that a network shares outweigh its shifts."""
+    widest_ring_of_bytes: int = 5
+    """The same for their sums, whose narrow lanes take two instructions to shift."""
     short_row: int = 8
     """Vectors in a row so short that its plane stays cached while it is taken by columns."""
 
@@ -90,6 +92,10 @@ class Tuning:
     staged_rows: int = 8
     staged_overlaps: int = 3
     """A tile is at least so many times as long as what it shares with the next."""
+    least_in_place: int = 8
+    """Steps in a row that is read in place, though its ends must be staged."""
+    row_in_place: int = 1024
+    """Elements of such a row in one tile."""
     most_staged: int = 56 << 20
     """Bytes of scratch. Beyond them tiles shrink, and then vectors."""
     least_running: int = 7

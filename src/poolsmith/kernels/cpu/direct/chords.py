@@ -75,7 +75,7 @@ class Chords(NamedTuple):
         return self.unfit and is_absent(self.unfit, cell)
 
     def block(self, staging: Staging) -> Block:
-        return Block(1)
+        return Block(1, shifts=True)
 
     def scratch_bytes(self, staging: Staging) -> int:
         size = sum(kind.size for kind in self.kinds)

@@ -15,6 +15,7 @@ from poolsmith.kernels.cpu.direct.ranks import Ranks, place_among
 from poolsmith.kernels.cpu.direct.staging import Block, Staging
 from poolsmith.kernels.cpu.direct.tile import Tile
 
+_CELLS_PER_LANE = 10  # in the largest window that is quicker to sort
 _BINS = 16
 _TOTALS = _BINS * I16.size
 _ABSENT = _BINS * _BINS  # a key whose coarse bin counts nowhere
@@ -31,7 +32,9 @@ class Histograms(NamedTuple):
         plain = (
             isinstance(ranks.reduction, Quantile) and ranks.mask is None and ranks.cell.bits == 8
         )
-        large = staging.lanes**2 // 4 < ranks.cells // staging.slabs and ranks.cells < 2**15
+        large = (
+            _CELLS_PER_LANE * staging.lanes < ranks.cells // staging.slabs and ranks.cells < 2**15
+        )
         return slides and plain and large
 
     @property
@@ -101,7 +104,7 @@ class _Channel:
         for slab in code.loop(0, staging.slabs * staging.slab, staging.slab):
             first = self._tile.origin(0, row, slab + self._channel)
             for column in code.loop(0, self._count + (self._side - 1)):
-                key = code.load(first + column * (staging.pixel * I16.size), I16).cast(I64)
+                key = self._tile.load(first, column * staging.pixel, I16, 1).cast(I64)
                 for bin_, number in ((_COARSE, key >> 4), (key >> 4, key & _BINS - 1)):
                     place = self._column(bin_, column)
                     totals, step = self._totals(place), self._totals(self._steps + number * _TOTALS)

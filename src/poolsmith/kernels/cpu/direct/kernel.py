@@ -1,6 +1,6 @@
 """The direct kernel: for each tile, stage its cells, combine them, and hand over the results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
@@ -12,6 +12,7 @@ from poolsmith.kernels.codegen.vector import (
     Int,
     Kind,
     Predicate,
+    Value,
     clamp,
     every,
     larger,
@@ -19,8 +20,9 @@ from poolsmith.kernels.codegen.vector import (
     smaller,
 )
 from poolsmith.kernels.cpu.direct.axes import Extent
+from poolsmith.kernels.cpu.direct.in_place import Inside, Listed, TileInPlace
 from poolsmith.kernels.cpu.direct.staging import Staging
-from poolsmith.kernels.cpu.direct.tile import Cells, Combiner, Places, Sink, Tile, TileInPlace
+from poolsmith.kernels.cpu.direct.tile import Combiner, Places, Sink, Tile
 from poolsmith.kernels.cpu.runtime.launch import Frame
 from poolsmith.kernels.cpu.runtime.memory import LINE
 from poolsmith.kernels.cpu.sources import each_piece, each_vector
@@ -59,8 +61,7 @@ class DirectKernel(NamedTuple):
         return Places.of(self.staging, self.combiner.kinds, self.result, RUN)
 
     def emit(self, frame: Frame) -> None:
-        upright = _InPlace if self.staging.in_place else _Upright
-        frame.tasks((_Transposed if self.staging.transposed else upright)(self, frame).emit)
+        frame.tasks((_Transposed if self.staging.transposed else _Upright)(self, frame).emit)
 
 
 def digits(number: Int, bases: Sequence[Int]) -> list[Int]:
@@ -144,7 +145,10 @@ class _Task:
 
         def put(offset: Int, fields: State) -> None:
             for target, field in zip(targets, fields, strict=True):
-                code.store(target + offset * field.kind.size, field)
+                if self._staging.in_place:
+                    source.store(code, target + offset * source.size, field)
+                else:
+                    code.store(target + offset * field.kind.size, field)
 
         def pad() -> None:
             for begin, end in ((0, low), (high, length)):
@@ -157,19 +161,23 @@ class _Task:
 
         def copy(offset: Int, element: Int, width: int) -> None:
             cells = source.load(code, row.address + element * step, width, step)
-            if (unfit := combiner.is_unfit(cells)) is not None:
+            if not self._staging.in_place and (unfit := combiner.is_unfit(cells)) is not None:
                 code.branch(unfit.any() if width > 1 else unfit, self._frame.report, likely=False)
-            put(low + offset, combiner.staged(code, cells))
+            put(low + offset, self._staged(cells))
 
         code.branch(high - low < length, pad, likely=False)
         edge = self._staging.forms[-1].edge
         width = _COPIED * lanes if source.dense or source.mirror else min(lanes, 4)
+        width = lanes if self._staging.in_place else width
         each_piece(code, edge, first + low, high - low, extent.size, self._pixel, width, copy)
+
+    def _staged(self, cells: Value) -> State:
+        return (cells,) if self._staging.in_place else self._combiner.staged(self._code, cells)
 
     def _filled(self, lanes: int) -> State:
         code, fill = self._code, self._kernel.fill
         if isinstance(fill, float | int):
-            return self._combiner.staged(code, code.value(fill, self._kernel.source.kind, lanes))
+            return self._staged(code.value(fill, self._kernel.source.kind, lanes))
         return tuple(code.value(0, kind, lanes) for kind in self._combiner.kinds)
 
     def _combine(self, sink: Sink, make: Callable[..., Tile] = Tile) -> None:
@@ -203,46 +211,38 @@ class _Upright(_Task):
     def emit(self, task: Int) -> None:
         code, staging, places, pixel = self._code, self._staging, self._places, self._pixel
         outputs, down, form = self._first_outputs(task), staging.down, staging.forms[-1]
+        block, count = self._combiner.block(staging), self._extents[-1].count
+        if staging.in_place:  # a last tile that is narrower than a block starts earlier
+            last = count - ceil_div(staging.lanes * block.vectors, pixel)
+            outputs[-1] = smaller(outputs[-1], larger(last, 0))
         left = self._extents[down].count - outputs[down]
         rows = smaller((left + (staging.period - 1)) // staging.period, staging.rows)
-        columns = smaller(self._extents[-1].count - outputs[-1], staging.columns)
+        columns = smaller(count - outputs[-1], staging.columns)
         first = self._start(down + 1, outputs[-1]) * pixel
-        length = ((columns - 1) * form.stride + form.span) * pixel
-        bounds = self._bounds(first, length)
-        height = (rows - 1) * staging.form.stride + staging.form.span
-        planes = [
-            (self._frame.scratch + p, k.size)
-            for p, k in zip(places.planes, self._combiner.kinds, strict=True)
-        ]
-        for slab in code.loop(0, staging.slabs):
-            corner = self._slab_row(outputs, slab)
-            for tap in code.loop(0, height):
-                offset = slab * staging.slab + tap * staging.pitch
-                row = self._moved(corner, down, outputs[down], tap)
-                self._stage_run(
-                    row, first, length, bounds, [p + offset * size for p, size in planes]
-                )
+        made_rows = (rows + (block.rows - 1)) // block.rows * block.rows
+        length, buffer = columns * pixel, self._frame.scratch + places.results
+        made = larger(length, staging.step * block.vectors)
+        height = ((made_rows if staging.in_place else rows) - 1) * staging.form.stride
+        height += staging.form.span
+        make: Callable[..., Tile] = Tile
+        if staging.in_place:
+            found = self._find_rows(outputs, first, made, height)
+            make = partial(TileInPlace, found, self._kernel.source, self._frame.report)
+        else:
+            cells = (columns - 1) * form.stride + form.span
+            self._stage_rows(outputs, first, cells * pixel, height)
 
         target = self._result_address(outputs)
         pitch = self._extents[down].strides[1] * staging.period
-        length, buffer = columns * pixel, self._frame.scratch + places.results
-        block = self._combiner.block(staging)
-        at_once = every(
+        at_once = staging.inside or every(
             self._kernel.result.dense and staging.step == staging.lanes,
             length >= staging.lanes * block.vectors,
-            block.rows == 1 or rows // block.rows * block.rows >= rows,
+            block.rows == 1 or rows >= made_rows,
         )
         address, step = select(at_once, target, buffer), select(at_once, pitch, places.result_pitch)
-        self._combine(
-            Sink(
-                address,
-                step,
-                rows,
-                larger(length, staging.step * block.vectors),
-                self._ahead(outputs, first, height),
-                outputs[-2:],
-            )
-        )
+        read = (block.rows - 1) * staging.form.stride + staging.form.span
+        ahead = self._ahead(outputs, first, read if staging.in_place else height)
+        self._combine(Sink(address, step, rows, made, ahead, outputs[-2:]), make)
 
         def copy_rows() -> None:
             for row in code.loop(0, rows):
@@ -250,10 +250,66 @@ class _Upright(_Task):
 
         code.branch(at_once, tuple, copy_rows, likely=True)
 
+    def _each_row(self, outputs: Sequence[Int], height: Int) -> Iterator[tuple[Int, Int, _Row]]:
+        """A tile's rows, each with its slab and its place there."""
+        down = self._staging.down
+        for slab in self._code.loop(0, self._staging.slabs):
+            corner = self._slab_row(outputs, slab)
+            for tap in self._code.loop(0, height):
+                yield slab, tap, self._moved(corner, down, outputs[down], tap)
+
+    def _stage_rows(self, outputs: Sequence[Int], first: Int, length: Int, height: Int) -> None:
+        staging, bounds = self._staging, self._bounds(first, length)
+        planes = [self._frame.scratch + plane for plane in self._places.planes]
+        for slab, tap, row in self._each_row(outputs, height):
+            offset = slab * staging.slab + tap * staging.pitch
+            pairs = zip(planes, self._combiner.kinds, strict=True)
+            self._stage_run(row, first, length, bounds, [p + offset * k.size for p, k in pairs])
+
+    def _find_rows(
+        self, outputs: Sequence[Int], first: Int, made: Int, height: Int
+    ) -> Inside | Listed:
+        """Stages the ends of rows where a step would leave the input, and rows that lie outside."""
+        code, staging, source = self._code, self._staging, self._kernel.source
+        if staging.inside:
+            slabs = (self._slab_row(outputs, slab) for slab in range(staging.slabs))
+            tops = (self._moved(slab, staging.down, outputs[-2], 0) for slab in slabs)
+            corners = [top.address + first * source.size for top in tops]
+            return Inside(corners, self._extents[-2].strides[0])
+        block, spacing = self._combiner.block(staging), staging.forms[-1].stride
+        last = made * spacing + (staging.across[-1] if block.sweeps else -staging.step * spacing)
+        end = last + block.reach
+        low, high = (clamp(at - first, 0, end) for at in (0, self._extents[-1].size * self._pixel))
+        needed = smaller(last if block.sweeps else end, staging.pitch)
+        left = select(low > 0, smaller(low + block.reach, needed), 0)
+        right = select(high < end, larger(high - block.reach, left), needed)
+        table = self._frame.scratch + self._places.rows
+        tables = table, table + 8 * staging.slabs * staging.height
+        for slab, tap, row in self._each_row(outputs, height):
+            staged = self._frame.scratch + (slab * staging.slab + tap * staging.pitch) * source.size
+            own = select(row.held, row.address + first * source.size, staged)
+            for table, address in zip(tables, (own, staged), strict=True):
+                code.store(table + 8 * (slab * staging.height + tap), address)
+
+            def stage_ends(row: _Row = row, staged: Int = staged) -> None:
+                for side in code.loop(0, 2):
+                    begin = select(side > 0, select(row.held, right, left), 0)
+                    length = select(side > 0, needed, left) - begin
+                    bounds = self._bounds(first + begin, length)
+                    target = [staged + begin * source.size]
+                    code.branch(
+                        length > 0,
+                        partial(self._stage_run, row, first + begin, length, bounds, target),
+                    )
+
+            code.branch(every(row.held, left + needed <= right), tuple, stage_ends)
+        inside = (low + (spacing - 1)) // spacing, (high - block.reach) // spacing + 1
+        return Listed(tables, inside)
+
     def _ahead(
         self, outputs: Sequence[Int], first: Int, height: Int
     ) -> Callable[[Int, Int, int], None]:
-        """Staging waits for memory, unless its cells were asked for while the last tile ran."""
+        """Loads wait for memory, unless their cells were asked for `height` rows earlier."""
         code, staging, source = self._code, self._staging, self._kernel.source
         down, stride, spacing = staging.down, staging.form.stride, staging.forms[-1].stride
         lines = ceil_div(staging.lanes * spacing * source.size, LINE)
@@ -273,24 +329,6 @@ class _Upright(_Task):
                     code.prefetch(address + line, level=2)
 
         return ahead
-
-
-class _InPlace(_Task):
-    """Upright, with nothing staged. A row's last tile takes what is left over."""
-
-    def emit(self, task: Int) -> None:
-        staging, extent, outputs = self._staging, self._extents[-2], self._first_outputs(task)
-        rows = smaller(extent.count - outputs[-2], staging.rows)
-        left = self._extents[-1].count - outputs[-1]
-        length = select(left < 2 * staging.columns, left, staging.columns) * self._pixel
-        first = self._start(staging.down + 1, outputs[-1]) * self._extents[-1].strides[0]
-        corners = [
-            self._moved(self._slab_row(outputs, slab), staging.down, outputs[-2], 0).address + first
-            for slab in range(staging.slabs)
-        ]
-        cells = Cells(self._kernel.source, corners, extent.strides[0], self._frame.report)
-        sink = Sink(self._result_address(outputs), extent.strides[1], rows, length)
-        self._combine(sink, partial(TileInPlace, cells))
 
 
 class _Transposed(_Task):

@@ -11,8 +11,6 @@ from poolsmith.kernels.codegen.machine import Machine
 from poolsmith.kernels.codegen.vector import Kind
 from poolsmith.kernels.cpu.direct.axes import Axis, axes_of, elements_of
 from poolsmith.kernels.cpu.direct.kernel import DirectKernel, DirectSizes, Fill
-from poolsmith.kernels.cpu.direct.ranks import Ranks
-from poolsmith.kernels.cpu.direct.spreads import Spreads
 from poolsmith.kernels.cpu.direct.staging import Staging
 from poolsmith.kernels.cpu.direct.tile import Combiner
 from poolsmith.kernels.cpu.runtime.host import host
@@ -64,25 +62,13 @@ class Arrangement(NamedTuple):
         ]
         return self._replace(axes=axes)
 
-    def in_place(self, combiner: Ranks | Spreads) -> "Arrangement":
-        """The same without staging, if its windows are blocks that the combiner can take so."""
-        staging, row = self.staging, self.axes[-1]
-        windows = [axis.windows for axis in self.axes if isinstance(axis.windows, Sliding)]
-        blocks = all(w.kernel == w.stride == w.span and w.before == 0 >= w.after for w in windows)
-        bordered = any(axis.border for axis in self.axes)
-        whole = staging.step == staging.lanes <= row.count * staging.pixel and staging.lanes > 1
-        dense = all(element.dense for element in elements_of(row, staging.pixel, self.layouts))
-        upright = whole and dense and not staging.transposed
-        suits = blocks and upright and not bordered and combiner.takes_rows(staging)
-        return self._replace(staging=staging._replace(in_place=suits))
-
     def launch(self, combiner: Combiner, fill: Fill, cost: float, tables: int = 0) -> Launch:
         """`cost` is about the operations for each output."""
         source, result = elements_of(self.axes[-1], self.staging.pixel, self.layouts)
         for times in _SHRINKINGS:
             staging = self._tiled(combiner, *times)
             kernel = DirectKernel(staging, combiner, source, result, fill, tables)
-            scratch = 0 if staging.in_place else kernel.places.own + combiner.scratch_bytes(staging)
+            scratch = 0 if staging.inside else kernel.places.own + combiner.scratch_bytes(staging)
             if scratch <= tuning_for(self.machine).most_staged:
                 break
         sizes = self._sizes(staging, combiner.block(staging).rows)
@@ -98,8 +84,6 @@ class Arrangement(NamedTuple):
             others = math.prod(tiles[:-1])
             vectors = ceil_div(others * ceil_div(tiles[-1], rows), staging.lanes)
             rows = ceil_div(tiles[-1], vectors * staging.lanes // others * group) * group
-        elif staging.in_place:
-            tiles[-1] = max(tiles[-1] // staging.columns, 1)
         else:
             tiles[-1] = ceil_div(tiles[-1], staging.columns)
         tiles[staging.down] = ceil_div(tiles[staging.down], rows * period) * period
@@ -107,13 +91,13 @@ class Arrangement(NamedTuple):
         return DirectSizes(extents, tuple(tiles), math.prod(tiles), rows)
 
     def _tiled(self, combiner: Combiner, smaller: int, fewer_lanes: int) -> Staging:
-        """No size of the arrays has a say, so that a new one never costs a compile."""
+        """Sizes only say whether rows are short, so that a new one seldom costs a compile."""
         tuning, staging = tuning_for(self.machine), self.staging
-        if staging.in_place:
-            return staging._replace(rows=tuning.staged_rows, columns=tuning.shortest_row)
         whole_pixel = 1 if staging.transposed or staging.forms[-1].stride == 1 else staging.pixel
         lanes = max(staging.lanes // fewer_lanes, 1 << (whole_pixel - 1).bit_length())
-        staging = staging._replace(lanes=lanes)
+        staging = self._placed(staging._replace(lanes=lanes), combiner)
+        if staging.inside:
+            return staging._replace(rows=tuning.staged_rows, columns=tuning.shortest_row)
         form, row, block = staging.form, staging.forms[-1], combiner.block(staging)
         cached = tuning.staged_bytes // (lanes * sum(kind.size for kind in combiner.kinds))
         overlap = (form.span - 1) // form.stride
@@ -123,15 +107,30 @@ class Arrangement(NamedTuple):
             rows = max(fitting, least)
             groups = max(rows // block.rows, 1) if overlap > fitting else ceil_div(rows, block.rows)
             return staging._replace(rows=groups * block.rows)
-        rows = max(tuning.staged_rows // form.stride, least)
+        rows = max(tuning.staged_rows // (1 if staging.in_place else form.stride), least)
         rows = block.rows * max(round(rows / block.rows), 1)
         # The rows that a block of windows reads should stay in the level-1 cache.
         read = staging.slabs * ((block.rows - 1) * form.stride + form.span)
         fitting = cached // (max(read, rows * (overlap == 0)) * row.stride)
         halo = ceil_div((row.span - 1) * staging.pixel, lanes * row.stride)
         wanted = power_of_two(fitting), 4, tuning.staged_overlaps * halo, block.row // staging.step
-        vectors = ceil_div(max(max(wanted) // smaller, 1), block.vectors) * block.vectors
+        streamed = staging.in_place * tuning.row_in_place // (staging.step * row.stride)
+        vectors = ceil_div(max(max(*wanted, streamed) // smaller, 1), block.vectors) * block.vectors
         return staging._replace(rows=rows, columns=ceil_div(vectors * staging.step, staging.pixel))
+
+    def _placed(self, staging: Staging, combiner: Combiner) -> Staging:
+        """In place, if the combiner gains by that, and rows are long enough to repay their ends."""
+        row, block = self.axes[-1], combiner.block(staging)
+        source, result = elements_of(row, staging.pixel, self.layouts)
+        if not (source.dense and block.reach):
+            return staging
+        windows = [axis.windows for axis in self.axes if isinstance(axis.windows, Sliding)]
+        blocks = all(w.kernel == w.stride == w.span and w.before == 0 >= w.after for w in windows)
+        bordered = any(axis.border for axis in self.axes)
+        fills = result.dense and staging.lanes <= row.count * staging.pixel
+        inside = blocks and fills and not (bordered or block.sweeps)
+        long = row.size * staging.pixel >= tuning_for(self.machine).least_in_place * block.reach
+        return staging._replace(in_place=inside or long, inside=inside)
 
 
 def fill_of(operation: Windowed) -> float | None:

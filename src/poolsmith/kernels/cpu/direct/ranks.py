@@ -42,8 +42,10 @@ from poolsmith.kernels.codegen.vector import (
 from poolsmith.kernels.cpu.direct.networks import Merger, Sorted, Wanted, highest
 from poolsmith.kernels.cpu.direct.results import as_result, marked
 from poolsmith.kernels.cpu.direct.sorting import Sorting, each_window
+from poolsmith.kernels.cpu.direct.spacing import Spacing
 from poolsmith.kernels.cpu.direct.staging import Block, Staging
 from poolsmith.kernels.cpu.direct.tile import Tile
+from poolsmith.kernels.cpu.runtime.memory import LINE
 
 _MOST_WRITTEN_OUT = 32
 _MOST_AS_FLOATS = 5  # more cells repay turning them into integers, which compare faster
@@ -121,10 +123,11 @@ class Ranks(NamedTuple):
         return Sorting.of(staging, Wanted(self.cells, max(low, 0), min(high, last)), self.mask)
 
     def block(self, staging: Staging) -> Block:
-        return Block(self.sorting(staging).group)
-
-    def takes_rows(self, staging: Staging) -> bool:
-        return not self.careful and self.sorting(staging).is_held
+        sorting, as_it_is = self.sorting(staging), self.cell.family != "f" and not self.missing
+        straddles = staging.lanes * self.cell.size >= LINE  # as then every load in place would
+        gains = sorting.is_held and ((as_it_is and not straddles) or not staging.overlaps)
+        in_place = gains and not (self.careful or staging.transposed)
+        return Block(sorting.group, reach=Spacing(staging, self.kinds[0]).reach if in_place else 0)
 
     def scratch_bytes(self, staging: Staging) -> int:
         return sum(self.sorting(staging).lengths(staging)) * staging.lanes * self.kinds[0].size

@@ -111,7 +111,7 @@ def _launch(
 
     if isinstance(reduction, Quantile | Mode):
         ranks = Ranks(reduction, missing, cell, pool.result_type, cells, mask, careful)
-        sorting = arranged(ranks.kinds[0]).in_place(ranks)
+        sorting = arranged(ranks.kinds[0])
         if Histograms.suits(ranks, sorting.staging):
             return arranged(I16).launch(Histograms(ranks), fill, _HISTOGRAM_COST)
         return sorting.launch(ranks, fill, 4 * cells if mask else cells.bit_length() ** 2)
@@ -120,7 +120,7 @@ def _launch(
         narrow = is_float(pool.result_type) and working_kind(pool.dtype, pool.result_type, 1) == F32
         kind = F32 if narrow or cell.bits == 8 else F64
         spreads = Spreads(reduction, missing, kind, pool.result_type, mask, careful)
-        return arranged(kind).in_place(spreads).launch(spreads, fill, cost)
+        return arranged(kind).launch(spreads, fill, cost)
     assert mask is not None
     chords = Chords.of(pool, cells, mask, careful)
     counts = fill is None and careful and reduction.divides

@@ -5,11 +5,12 @@ drops the one that leaves, and a window is the difference of two running totals 
 """
 
 import math
-from functools import partial
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from poolsmith.core.pool import Pool
 from poolsmith.core.reductions import Mean
+from poolsmith.core.windows import ceil_div
 from poolsmith.kernels.codegen.arithmetic import Arithmetic, WindowBounds, arithmetic_for
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.elements import Element
@@ -18,7 +19,7 @@ from poolsmith.kernels.codegen.vector import F32, I32, U8, U16, Int, Kind, Value
 from poolsmith.kernels.cpu.direct.staging import Block, Staging
 from poolsmith.kernels.cpu.direct.tile import Tile
 
-_ROWS = 4  # whose totals are made together, so that their chains overlap
+_ABREAST = 4
 _LONG_ROW = 4096
 
 
@@ -54,67 +55,72 @@ class RunningSums(NamedTuple):
         return None
 
     def block(self, staging: Staging) -> Block:
-        return Block(_ROWS, row=_LONG_ROW)
+        return Block(1, row=_LONG_ROW, reach=self._step(staging), sweeps=True)
 
     def scratch_bytes(self, staging: Staging) -> int:
-        return (_ROWS + 1) * (staging.pitch + staging.lanes) * self.total.size
+        return 2 * self._room(staging)
+
+    def _lanes(self, staging: Staging) -> int:
+        """Of a vector of totals."""
+        return max(staging.lanes * self.cell.bits // self.total.bits, 1)
+
+    def _step(self, staging: Staging) -> int:
+        return _ABREAST * self._lanes(staging)
+
+    def _room(self, staging: Staging) -> int:
+        return (staging.pitch + 2 * self._step(staging)) * self.total.size
 
     def emit(self, tile: Tile) -> None:
         code, staging, kind = tile.code, tile.staging, self.total
-        lanes = code.machine.vector_bits // kind.bits
-        pixel = staging.pixel
-        last = staging.form.kernel - 1
+        lanes, step, pixel = self._lanes(staging), self._step(staging), staging.pixel
+        last, shifts = staging.form.kernel - 1, _shifts(pixel, lanes)
         reducer, zeros = Reducer(code, self.arithmetic), code.value(0, kind, lanes)
+        sums, totals = tile.own, tile.own + self._room(staging) + step * kind.size
+        vectors = range(0, step, lanes)
 
-        def cells(row: Int, column: Int) -> Value:
-            return code.load(tile.origin(0, row, column), self.cell, lanes).cast(kind)
+        def cells(row: Int, column: Int) -> list[Value]:
+            origin = tile.origin(0, row, column)
+            return [tile.load(origin, n, self.cell, lanes).cast(kind) for n in vectors]
 
-        def place(row: int, column: Int) -> Int:
-            """Row -1 has the columns' sums. Each of the others has zeros before its totals."""
-            return (
-                tile.own + ((row + 1) * (staging.pitch + tile.lanes) + lanes + column) * kind.size
-            )
+        def places(start: Int, column: Int) -> list[Int]:
+            return [start + column * kind.size + n * kind.size for n in vectors]
 
-        def advance(first: Int, column: Int, before: State) -> State:
-            sums, carried = code.load(place(-1, column), kind, lanes), []
-            for row, carry in enumerate(before):
-                totals = sums = sums + cells(first + (row + last), column)
-                sums -= cells(first + row, column)
-                for shift in (pixel << n for n in range(lanes) if pixel << n < lanes):
-                    totals += zeros.pick([n + lanes - shift for n in range(lanes)], totals)
-                totals += carry
-                code.store(place(row, column), totals)
-                carried.append(totals.pick([lanes - pixel + n % pixel for n in range(lanes)]))
-            code.store(place(-1, column), sums)
-            return tuple(carried)
+        def with_row(row: Int, column: Int) -> list[Value]:
+            pairs = zip(places(sums, column), cells(row, column), strict=True)
+            grown = [code.load(place, kind, lanes) + entering for place, entering in pairs]
+            tile.check()
+            return grown
+
+        def keep(start: Int, column: Int, values: Iterable[Value]) -> None:
+            for place, value in zip(places(start, column), values, strict=True):
+                code.store(place, value)
 
         def finished(total: Value, divisors: State) -> Value:
             if kind == U16 and self.divisor and self.arithmetic.quotient == I32:  # odd: no ties
                 return (total + self.divisor // 2) // self.divisor
             return reducer.finish((total.cast(self.arithmetic.total),), divisors, tile.result.kind)
 
-        for row in range(_ROWS):
-            code.store(place(row, -lanes), zeros)
-        for column in code.loop(0, tile.width, lanes):
-            code.store(place(-1, column), zeros)
+        code.store(totals - lanes * kind.size, zeros)
+        for column in code.loop(0, tile.width, step):
+            keep(sums, column, [zeros] * len(vectors))
         for early in code.loop(0, last):
-            for column in code.loop(0, tile.width, lanes):
-                code.store(
-                    place(-1, column),
-                    code.load(place(-1, column), kind, lanes) + cells(early, column),
-                )
+            for column in tile.steps(0, tile.width, step):
+                keep(sums, column, with_row(early, column))
         divisors = (
             reducer.divisor([self.divisor]) if self.divisor and self.arithmetic.quotient else ()
         )
-        for first in code.loop(0, tile.rows, _ROWS):
-            code.fold(0, tile.width, (zeros,) * _ROWS, partial(advance, first), lanes)
-            for row in range(_ROWS):
-                for column in tile.columns():
-                    ends = (place(row, column + n) for n in (staging.across[-1], -pixel))
-                    end, start = (code.load(address, kind, tile.lanes) for address in ends)
-                    if self.divisor is None:
-                        divisors = reducer.divisor(self._counts(tile, first + row, column))
-                    tile.store(first + row, column, finished(end - start, divisors))
+        for row in code.loop(0, tile.rows):
+            state = [zeros] * sum(ceil_div(shift, lanes) for shift in shifts)
+            for column in tile.steps(0, tile.width, step, state):
+                grown = with_row(row + last, column)
+                keep(sums, column, map(Value.__sub__, grown, cells(row, column)))
+                keep(totals, column, (_scanned(vector, state, shifts) for vector in grown))
+            for column in tile.columns():
+                ends = (totals + (column + n) * kind.size for n in (staging.across[-1], -pixel))
+                end, begin = (code.load(address, kind, tile.lanes) for address in ends)
+                if self.divisor is None:
+                    divisors = reducer.divisor(self._counts(tile, row, column))
+                tile.store(row, column, finished(end - begin, divisors))
 
     def _counts(self, tile: Tile, row: Int, column: Int) -> list[Int]:
         (down, along), (top, left) = tile.arrays, tile.corner
@@ -124,3 +130,26 @@ class RunningSums(NamedTuple):
             ),
             tile.code.load(down + (top + row) * I32.size, I32),
         ]
+
+
+def _shifts(pixel: int, lanes: int) -> list[int]:
+    """The pixel, doubled until a total no longer waits for a shift of the vector before."""
+    shifts = [pixel]
+    while shifts[-1] % lanes and shifts[-1] < 2 * lanes:
+        shifts.append(2 * shifts[-1])
+    return shifts
+
+
+def _scanned(vector: Value, state: list[Value], shifts: list[int]) -> Value:
+    """Running totals of each channel, by sums of 2, 4, ... neighbours, which need only shifts.
+
+    For each shift, `state` holds the last few vectors that it reads. The last reads the totals.
+    """
+    lanes, start = vector.lanes, 0
+    for shift in shifts:
+        stop, skipped = start + ceil_div(shift, lanes), -shift % lanes
+        held = [*state[start:stop], vector]
+        vector += held[0].pick(range(skipped, skipped + lanes), held[1])
+        state[start:stop], start = held[1:], stop
+    state[-1] = vector
+    return vector

@@ -19,7 +19,7 @@ from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.vector import Int, select
 from poolsmith.kernels.cpu.direct.networks import BLOCK, Merger, Sorted, Wanted, spare_vectors
 from poolsmith.kernels.cpu.direct.staging import Staging
-from poolsmith.kernels.cpu.direct.tile import Tile
+from poolsmith.kernels.cpu.direct.tile import Origin, Tile
 
 _LONGEST_HELD = 96  # vectors in two lists that are merged in registers: some 500 operations
 _MOST_HELD_WORK = 520  # cells of all the windows that one run of straight code sorts
@@ -149,7 +149,7 @@ class _Column:
         start: Int = select(side > 0, self._sorting.kernel, (half - 1) * self._sorting.stride)
         return start
 
-    def _held_patch(self, origin: Int, row: int) -> Sorted:
+    def _held_patch(self, origin: Origin, row: int) -> Sorted:
         tile, offset = self._tile, row * self._tile.staging.pitch
         taps = [tile.tap(origin, offset + n, self._kind) for n in self._offsets]
         return self._merger.in_registers(self._code, [Sorted(1, (tap,)) for tap in taps])
@@ -215,7 +215,7 @@ class _Column:
                 merger.stored(code, self._held_patch(origin, 0), target)
                 continue
 
-            def copy(offset: Int, state: State, origin: Int = origin) -> State:
+            def copy(offset: Int, state: State, origin: Origin = origin) -> State:
                 code.store(state[0], tile.tap(origin, offset, self._kind))
                 return (state[0] + merger.size,)
 

@@ -23,9 +23,19 @@ class Spacing:
             both = [start + lane for start in starts for lane in range(block)]
             self._halves = [[lane for lane in both if lane // pixel % 2 == odd] for odd in (0, 1)]
 
-    def reach(self, phase: int) -> int:
-        """The elements that `picked` needs."""
-        return self.pixels * self._staging.lanes if self._halves else self._places(phase)[-1] + 1
+    def loads(self, offset: int) -> range:
+        """The vectors for a tap. Taps less than one spacing apart share them."""
+        lanes, pixel = self._staging.lanes, self._staging.pixel
+        phase = offset % lanes % (self.pixels * pixel) // pixel * pixel
+        needed = self.pixels * lanes if self._halves else self._places(phase)[-1] + 1
+        return range(offset - phase, offset - phase + needed, lanes)
+
+    @property
+    def reach(self) -> int:
+        """The elements of a row that a vector of windows loads; 0 if it has lanes to spare."""
+        staging = self._staging
+        ends = (self.loads(offset)[-1] + staging.lanes for offset in staging.across)
+        return max(ends) * (staging.step == staging.lanes)
 
     def picked(self, cells: Value, phase: int) -> Value:
         """Each window's tap at this element of its stride."""

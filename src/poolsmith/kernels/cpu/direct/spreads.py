@@ -23,6 +23,7 @@ from poolsmith.kernels.codegen.vector import (
     smaller,
 )
 from poolsmith.kernels.cpu.direct.results import as_result, marked
+from poolsmith.kernels.cpu.direct.spacing import Spacing
 from poolsmith.kernels.cpu.direct.staging import Block, Staging
 from poolsmith.kernels.cpu.direct.tile import Tile
 
@@ -80,10 +81,11 @@ class Spreads(NamedTuple):
         return 1 if self.is_one_patch(staging) or windows < _FEWEST_SHARED else windows
 
     def block(self, staging: Staging) -> Block:
-        return Block(self.group(staging))
-
-    def takes_rows(self, staging: Staging) -> bool:
-        return not self.careful and len(staging.taps(self.mask)) <= _MOST_IN_ONE
+        in_place = not (self.careful or staging.overlaps or staging.transposed)
+        in_place = in_place and len(staging.taps(self.mask)) <= _MOST_IN_ONE
+        return Block(
+            self.group(staging), reach=Spacing(staging, self.kind).reach if in_place else 0
+        )
 
     def scratch_bytes(self, staging: Staging) -> int:
         if self.group(staging) == 1:

@@ -31,6 +31,12 @@ class Block(NamedTuple):
     vectors: int = 1
     row: int = 0
     """The elements that a tile's row should have, even if the cache cannot hold its window."""
+    reach: int = 0
+    """The elements of a row that one step loads, if it gains by loading them in place."""
+    sweeps: bool = False
+    """Whether those steps cover the tile's cells, and not its outputs."""
+    shifts: bool = False
+    """Whether it waits for loads, and so has time to shift some taps out of others."""
 
 
 class Staging(NamedTuple):
@@ -45,7 +51,13 @@ class Staging(NamedTuple):
     columns: int
     """Its outputs along the row, if it is not. Along any other axis it has one."""
     in_place: bool = False
-    """Whether no cell is read twice or lies outside, so that taps load from the input itself."""
+    """Whether taps load from the input itself, so that only cells near a border are staged."""
+    inside: bool = False
+    """Whether its windows are also blocks within the input, so that nothing is."""
+
+    @property
+    def overlaps(self) -> bool:
+        return any(form.span > form.stride for form in self.forms)
 
     @property
     def down(self) -> int:

@@ -1,8 +1,7 @@
 """One tile of the direct kernel: its cells staged, and what a combiner may do with them."""
 
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from functools import reduce
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol, TypeAlias
 
 from poolsmith.core.windows import ceil_div
 from poolsmith.kernels.codegen.code import Code, State
@@ -11,6 +10,9 @@ from poolsmith.kernels.codegen.vector import Int, Kind, Value, join, known, sele
 from poolsmith.kernels.cpu.direct.spacing import Spacing
 from poolsmith.kernels.cpu.direct.staging import Block, Staging
 from poolsmith.kernels.cpu.runtime.memory import LINE
+
+Origin: TypeAlias = "Int | Callable[[int, int], Value]"
+"""An address; or for a tile in place, what loads so many lanes at an offset."""
 
 
 class Combiner(Hashable, Protocol):
@@ -45,6 +47,8 @@ class Places(NamedTuple):
     result_pitch: int
     runs: int
     """Each lane's run of cells, on its way into a transposed tile or out of it."""
+    rows: int
+    """For a tile in place, the address of each row in the input, and then among the planes."""
     own: int
     """The combiner's."""
 
@@ -60,8 +64,9 @@ class Places(NamedTuple):
         )
         runs = ends[-1] + _in_lines((staging.rows + 16) * pitch * result.size)
         sizes = max(sum(kind.size for kind in kinds), result.size)
-        own = runs + staging.transposed * _in_lines(staging.lanes * run * sizes)
-        return cls(tuple(ends[:-1]), ends[-1], pitch * result.size, runs, own)
+        rows = runs + staging.transposed * _in_lines(staging.lanes * run * sizes)
+        own = rows + staging.in_place * _in_lines(2 * 8 * staging.slabs * staging.height)
+        return cls(tuple(ends[:-1]), ends[-1], pitch * result.size, runs, rows, own)
 
 
 def _in_lines(size: int) -> int:
@@ -77,7 +82,7 @@ class Sink(NamedTuple):
     length: Int
     """The elements of a row. It has room for whole blocks, and so have the rows."""
     ahead: Callable[[Int, Int, int], None] = lambda row, column, lanes: None
-    """Asks for the cells that the next tile will read at this place."""
+    """Asks for the cells that will be read next below this place."""
     corner: Sequence[Int] = ()
     """Of an upright tile: its first output, down the rows and along them."""
 
@@ -98,7 +103,7 @@ class Tile:
         self.lanes, self.rows, self.arrays = staging.lanes, sink.rows, arrays
         self.planes = [scratch + place for place in places.planes]
         self.own = scratch + places.own
-        self._sink, self.length, self._vectors = sink, sink.length, combiner.block(staging).vectors
+        self._sink, self.length, self._block = sink, sink.length, combiner.block(staging)
         self.corner = sink.corner
         self.spacer = Spacing(staging, self.kinds[0])
         self.spacing = self.spacer.pixels
@@ -116,34 +121,54 @@ class Tile:
 
     def columns(self) -> Iterator[Int]:
         """Loops over the blocks of an output row. The last may overlap the one before."""
-        code, step = self.code, self.staging.step * self._vectors
+        code, step = self.code, self.staging.step * self._block.vectors
         if self.staging.step < self.lanes or known(self.length, step):
-            yield from code.loop(0, self.length, step, unroll=1)
+            yield from self.steps(0, self.length, step)
             return
         # As a second pass, so that the first needs no test.
         last = self.length - step
         for again in code.loop(0, 1 + select(self.length & step - 1 > 0, 1, 0)):
-            yield from code.loop(last * again, last + 1, step)
+            yield from self.steps(last * again, last + 1, step)
 
-    def origin(self, field: int, row: Int, column: Int) -> Int:
-        """The address of the first tap of a vector of windows, if the rows had a stride of 1."""
+    def steps(
+        self, start: Int, stop: Int, step: int, state: list[Value] | None = None
+    ) -> Iterator[Int]:
+        """Loops over columns, as `loop_in_runs`. A tile in place has an `origin` only there."""
+        if state is None:
+            return self.code.loop(start, stop, step)
+        return self.code.loop_in_runs(start, stop, step, lambda _: stop, state)
+
+    def origin(self, field: int, row: Int, column: Int) -> Origin:
+        """Where the first tap of a vector of windows lies, if the rows had a stride of 1."""
         offset = row * self.staging.pitch + column * self.spacing
         return self.planes[field] + offset * self.kinds[field].size
 
-    def tap(self, origin: Int, offset: Int, kind: Kind) -> Value:
+    def tap(self, origin: Origin, offset: Int, kind: Kind) -> Value:
         """One tap of those windows. Where they are spaced, their lanes may be out of order."""
-        lanes, pixel, spacing = self.lanes, self.staging.pixel, self.spacing
-        if spacing == 1:
-            return self._load(origin, offset, kind)
-        # Taps less than one spacing apart load the same vectors, which LLVM then shares.
-        column = offset % lanes if isinstance(offset, int) else 0
-        phase = column % (spacing * pixel) // pixel * pixel
-        vectors = range(0, self.spacer.reach(phase), lanes)
-        cells = join([self._load(origin, offset - phase + n, kind) for n in vectors])
-        return self.spacer.picked(cells, phase)
+        if self.spacing == 1:
+            return self.load(origin, offset, kind)
+        place = offset if isinstance(offset, int) else 0
+        vectors = self.spacer.loads(place)
+        cells = join([self.load(origin, offset + (n - place), kind) for n in vectors])
+        return self.spacer.picked(cells, place - vectors.start)
 
-    def _load(self, origin: Int, offset: Int, kind: Kind) -> Value:
-        return self.code.load(origin + offset * kind.size, kind, self.lanes)
+    def load(self, origin: Origin, offset: Int, kind: Kind, lanes: int = 0) -> Value:
+        """Neighbouring elements: by default one vector of them."""
+        lanes = lanes or self.lanes
+        if not isinstance(origin, int | Value):
+            assert isinstance(offset, int)
+            return origin(offset, lanes)
+        # A vector that straddles two cache lines costs two loads, so shifts take half of them.
+        shifts = self._block.shifts and lanes * kind.size == LINE
+        if shifts and isinstance(offset, int) and offset // self.staging.pixel % 2:
+            skipped = offset % lanes
+            first = origin + (offset - skipped) * kind.size
+            low, high = (self.code.load(first + n, kind, lanes) for n in (0, LINE))
+            return low.pick(range(skipped, skipped + lanes), high)
+        return self.code.load(origin + offset * kind.size, kind, lanes)
+
+    def check(self) -> None:
+        """Reports if a cell that was loaded since the last check is unfit. A store does so too."""
 
     def store(self, row: Int, column: Int, value: Value) -> None:
         """Results that are made of `tap`s."""
@@ -153,6 +178,7 @@ class Tile:
         sink, result = self._sink, self.result
         sink.ahead(row, column, value.lanes)
         result.store(self.code, sink.address + row * sink.pitch + column * result.size, value)
+        self.check()
 
     def each(
         self, table: Sequence[int], state: State, body: Callable[[Int, State], State], most: int
@@ -164,45 +190,3 @@ class Tile:
             return state
         code, address = self.code, self.code.table(table)
         return code.fold(0, len(table), state, lambda n, s: body(code.load(address + 8 * n), s))
-
-
-class Cells(NamedTuple):
-    """Where a tile lies in the input."""
-
-    element: Element
-    corners: Sequence[Int]
-    """One for each slab."""
-    pitch: Int
-    report: Callable[[], None]
-
-
-class TileInPlace(Tile):
-    """For a combiner whose offsets are all known, and which stores one vector after another."""
-
-    def __init__(
-        self, cells: Cells, code: Code, staging: Staging, combiner: Combiner, *rest: Any
-    ) -> None:
-        super().__init__(code, staging, combiner, *rest)
-        self._cells, self._combiner, self._loaded = cells, combiner, dict[int, Value]()
-
-    def origin(self, field: int, row: Int, column: Int) -> Int:
-        return row * self._cells.pitch + column * (self.spacing * self._cells.element.size)
-
-    def _load(self, origin: Int, offset: Int, kind: Kind) -> Value:
-        assert isinstance(offset, int)
-        element, corners, pitch, _ = self._cells
-        if offset not in self._loaded:
-            slab, rest = divmod(offset, self.staging.slab)
-            row, column = divmod(rest, self.staging.pitch)
-            address = corners[slab] + row * pitch + origin + column * element.size
-            self._loaded[offset] = element.load(self.code, address, self.lanes)
-            if column * element.size % LINE == 0:
-                self.code.prefetch(address + pitch * self.staging.form.stride, level=2)
-        return self._combiner.staged(self.code, self._loaded[offset])[0]
-
-    def store(self, row: Int, column: Int, value: Value) -> None:
-        super().store(row, column, value)
-        unfit = map(self._combiner.is_unfit, self._loaded.values())
-        if tests := [lanes for lanes in unfit if lanes is not None]:
-            self.code.branch(reduce(Value.__or__, tests).any(), self._cells.report, likely=False)
-        self._loaded.clear()

@@ -5,7 +5,7 @@ A block of output vectors is made together, so that one load feeds several multi
 
 import itertools
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, partial, reduce
 from typing import Any, NamedTuple
 
@@ -17,12 +17,13 @@ from poolsmith.kernels.codegen.numerics import add_product
 from poolsmith.kernels.codegen.vector import F32, F64, U16, Int, Kind, Value, join
 from poolsmith.kernels.cpu.direct.results import as_result, truncated
 from poolsmith.kernels.cpu.direct.staging import Block, Staging
-from poolsmith.kernels.cpu.direct.tile import Tile
+from poolsmith.kernels.cpu.direct.tile import Origin, Tile
 
 _SUMS = 12  # with a comb's weights and one cell, they fill sixteen registers
 _TEETH = 3
 _ABREAST = 4
-_MOST_WRITTEN_OUT = 4
+_MOST_WRITTEN_OUT = 24
+_MOST_IN_PLACE = 32  # rows of a window; with more, copying them is a small part of the work
 _MOST_NARROW_TAPS = 4096  # that float32 adds in a row
 
 
@@ -84,58 +85,72 @@ class WeightedSums(NamedTuple):
     def block(self, staging: Staging) -> Block:
         if staging.transposed:
             return Block(_SUMS if staging.form.kernel > 1 else 1, 1)
-        whole = staging.step == staging.lanes
-        return Block(_SUMS // _ABREAST if staging.form.kernel > 1 else 1, _ABREAST if whole else 1)
+        abreast = _ABREAST if staging.step == staging.lanes else 1
+        shifts = staging.forms[-1].stride == 1
+        if staging.form.kernel == 1:
+            return Block(1, abreast, shifts=shifts)
+        in_place = staging.slabs == 1 and staging.form.kernel <= _MOST_IN_PLACE
+        reach = in_place * _down_abreast(staging) * staging.lanes
+        return Block(_SUMS // _ABREAST, abreast, reach=reach, sweeps=True, shifts=shifts)
 
     def scratch_bytes(self, staging: Staging) -> int:
         rows = self.block(staging).rows * staging.forms[-1].stride
         return 0 if staging.transposed else rows * _band_pitch(staging) * self.kind.size
 
     def emit(self, tile: Tile) -> None:
-        code, staging, size, lanes = tile.code, tile.staging, self.kind.size, tile.lanes
-        form, (rows, abreast, _) = staging.form, self.block(staging)
-        down = _Taps(
-            staging.slabs, range(0, form.span * staging.pitch, form.dilation * staging.pitch)
-        )
+        code, staging, lanes = tile.code, tile.staging, tile.lanes
+        form, (rows, abreast, *_) = staging.form, self.block(staging)
         for row in code.loop(0, tile.height) if staging.slabs > 1 else ():
-            self._add_slabs(tile, tile.origin(0, row, 0))
+            self._add_slabs(tile, tile.planes[0] + row * (staging.pitch * self.kind.size))
         for first in code.loop(0, tile.rows, rows):
-            top = tile.origin(0, first * form.stride, 0)
-            pitch = form.stride * staging.pitch
-            taps = down
-            if len(staging.across) > 1 or tile.spacing > 1:
-                top, pitch, taps = self._reduce_rows(tile, top, down)
+            along = len(staging.across) > 1 or tile.spacing > 1
+            taps = (self._reduce_rows if along else self._down)(tile, first * form.stride)
+            places = [n * taps.pitch + k * lanes for n in range(rows) for k in range(abreast)]
             for column in tile.columns():
-                places = [n * pitch + k * lanes for n in range(rows) for k in range(abreast)]
-                sums = self._sums(tile, top + column * size, places, taps)
+                sums = self._sums(tile, column, places, taps)
                 for n in range(rows):
                     tile.store_in_order(
                         first + n, column, self._finished(join(sums[n * abreast :][:abreast]))
                     )
 
-    def _add_slabs(self, tile: Tile, row: Int) -> None:
-        staging, size = tile.staging, self.kind.size
-        taps = _Taps(0, range(0, staging.slabs * staging.slab, staging.slab))
-        for place in tile.code.loop(row, row + tile.width * size, tile.lanes * size):
-            tile.code.store(place, *self._sums(tile, place, [0], taps))
+    def _down(self, tile: Tile, top: Int) -> "_Taps":
+        form, pitch = tile.staging.form, tile.staging.pitch
+        return _Taps(
+            tile.staging.slabs,
+            range(0, form.span * pitch, form.dilation * pitch),
+            form.stride * pitch,
+            lambda column, tap, _: (tile.origin(0, top + tap * form.dilation, column), 0),
+        )
 
-    def _reduce_rows(self, tile: Tile, top: Int, down: "_Taps") -> tuple[Int, int, "_Taps"]:
-        """A block's sums down the rows: their address and pitch, and the taps along them.
+    def _along(self, address: Int, first: int, offsets: Sequence[int], pitch: int) -> "_Taps":
+        def origin(column: Int, _: Int, offset: Int) -> tuple[Origin, int]:
+            fixed = offset if isinstance(offset, int) else 0
+            return address + (column + (offset - fixed)) * self.kind.size, fixed
+
+        return _Taps(first, offsets, pitch, origin)
+
+    def _add_slabs(self, tile: Tile, row: Int) -> None:
+        staging = tile.staging
+        taps = self._along(row, 0, range(0, staging.slabs * staging.slab, staging.slab), 0)
+        for column in tile.code.loop(0, tile.width, tile.lanes):
+            tile.code.store(row + column * self.kind.size, *self._sums(tile, column, [0], taps))
+
+    def _reduce_rows(self, tile: Tile, top: Int) -> "_Taps":
+        """A block's sums down the rows, and the taps along those.
 
         A stride along the row splits it into phases, so that each tap is again a plain load.
         """
         code, staging, size, spacing = tile.code, tile.staging, self.kind.size, tile.spacing
-        rows = self.block(staging).rows
-        pitch = staging.form.stride * staging.pitch
-        pixel = staging.pixel
+        rows, down, pixel = self.block(staging).rows, self._down(tile, top), staging.pixel
         first, phase = staging.slabs + staging.form.kernel, _band_pitch(staging)
         if staging.form.kernel == 1 == spacing:
-            return top, pitch, _Taps(first, staging.across)
-        abreast = _ABREAST if spacing == 1 else spacing
+            row = tile.planes[0] + top * (staging.pitch * size)
+            return self._along(row, first, staging.across, down.pitch)
+        abreast = _down_abreast(staging)
         steps = abreast // spacing * staging.step
-        for column in code.loop(0, (tile.width + pixel * (spacing - 1)) // spacing, steps):
-            places = [n * pitch + k * tile.lanes for n in range(rows) for k in range(abreast)]
-            sums = self._sums(tile, top + column * (spacing * size), places, down)
+        for column in tile.steps(0, (tile.width + pixel * (spacing - 1)) // spacing, steps):
+            places = [n * down.pitch + k * tile.lanes for n in range(rows) for k in range(abreast)]
+            sums = self._sums(tile, column, places, down)
             for n, part in itertools.product(range(rows), range(spacing)):
                 cells = join(sums[n * abreast :][:abreast])
                 cells = (
@@ -145,17 +160,19 @@ class WeightedSums(NamedTuple):
                 )
                 code.store(tile.own + ((n * spacing + part) * phase + column) * size, cells)
         cells_at = (divmod(tap // pixel, spacing) for tap in staging.across)
-        return tile.own, spacing * phase, _Taps(first, [p * phase + n * pixel for n, p in cells_at])
+        offsets = [p * phase + n * pixel for n, p in cells_at]
+        return self._along(tile.own, first, offsets, spacing * phase)
 
-    def _sums(self, tile: Tile, origin: Int, places: Sequence[int], taps: "_Taps") -> State:
+    def _sums(self, tile: Tile, column: Int, places: Sequence[int], taps: "_Taps") -> State:
         """For the vector of windows at each place. Taps that share loads are taken together."""
         code, kind = tile.code, self.kind
         if self.terms and len(taps.offsets) > 1:
-            return self._sums_in_order(tile, origin, places, taps, *self.terms)
+            return self._sums_in_order(tile, column, places, taps, *self.terms)
         apart, combs = _combs(taps.offsets, places)
 
-        def add(teeth: int, tap: Int, sums: State) -> State:
-            start, number = origin + (tap >> 32) * kind.size, taps.first + (tap & 0xFFFF_FFFF)
+        def add(teeth: int, entry: Int, sums: State) -> State:
+            tap = entry & 0xFFFF_FFFF
+            (start, fixed), number = taps.origin(column, tap, entry >> 32), taps.first + tap
             weights = [
                 code.load(tile.arrays[0] + (number + n * apart) * kind.size, kind).spread(
                     tile.lanes
@@ -164,7 +181,7 @@ class WeightedSums(NamedTuple):
             ]
             gap = taps.offsets[apart] - taps.offsets[0]
             totals = list[Any](sums or [0] * len(places))
-            load = cache(lambda place: code.load(start + place * kind.size, kind, tile.lanes))
+            load = cache(lambda place: tile.load(start, fixed + place, kind))
             terms = [(p + n * gap, k, n) for k, p in enumerate(places) for n in range(teeth)]
             for place, k, n in sorted(terms):
                 totals[k] = add_product(totals[k], load(place), weights[n])
@@ -181,7 +198,7 @@ class WeightedSums(NamedTuple):
     def _sums_in_order(
         self,
         tile: Tile,
-        origin: Int,
+        column: Int,
         places: Sequence[int],
         taps: "_Taps",
         sign: int,
@@ -190,9 +207,8 @@ class WeightedSums(NamedTuple):
         code, size, step = tile.code, self.kind.size, taps.offsets[1] - taps.offsets[0]
 
         def cells(tap: Int) -> list[Value]:
-            return [
-                code.load(origin + (tap * step + p) * size, self.kind, tile.lanes) for p in places
-            ]
+            start, fixed = taps.origin(column, tap, tap * step)
+            return [tile.load(start, fixed + place, self.kind) for place in places]
 
         def weighed(tap: Int, terms: Iterable[Value]) -> State:
             weight = code.load(tile.arrays[0] + (taps.first + tap) * size, self.kind)
@@ -236,6 +252,15 @@ class _Taps(NamedTuple):
     first: int
     """Their first weight's place in the table."""
     offsets: Sequence[int]
+    pitch: int
+    """From one row of windows to the next."""
+    origin: Callable[[Int, Int, Int], tuple[Origin, int]]
+    """From a column, and a tap's number and offset. It leaves over an offset that is known."""
+
+
+def _down_abreast(staging: Staging) -> int:
+    """The vectors of a row that one step down the rows reads."""
+    return _ABREAST if staging.forms[-1].stride == 1 else staging.forms[-1].stride
 
 
 def _band_pitch(staging: Staging) -> int:

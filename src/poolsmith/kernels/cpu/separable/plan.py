@@ -116,6 +116,7 @@ def _typed(
     lanes = max(machine.vector_bits // arithmetic.total.bits, 1)
     if I128 in (arithmetic.total, arithmetic.quotient):
         lanes = 1
+    sums_bytes = (elements[0].size, arithmetic.total.size) == (1, 2)
     traits = Traits(
         tuning=tuning,
         pixel=pixel,
@@ -130,6 +131,7 @@ def _typed(
         dense_output=all(dense[1:]),
         result_size=elements[1].size,
         dear_shifts=tuning.reloads_beat_shifts and elements[0].size == arithmetic.total.size >= 4,
+        widest_ring=tuning.widest_ring_of_bytes if sums_bytes else tuning.widest_ring,
     )
     return elements, traits, sum(kind.size for kind in arithmetic.kinds)
 

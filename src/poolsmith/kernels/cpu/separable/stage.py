@@ -39,6 +39,7 @@ class Traits(NamedTuple):
     dense_output: bool
     result_size: int
     dear_shifts: bool
+    widest_ring: int
 
     @property
     def pixels(self) -> int:

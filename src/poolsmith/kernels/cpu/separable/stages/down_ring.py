@@ -113,11 +113,7 @@ def _loads_shifted(row: Dim, windows: Sliding, form: Form, traits: Traits) -> bo
     """Whether the row can be reduced as it is read, with a load for each tap."""
     if not _is_short(row, form, traits.tuning) or (traits.has_keys and traits.pixel > 1):
         return False
-    if (
-        form.stride > 1
-        or form.kernel > traits.tuning.widest_ring
-        or (form.edge and not form.unpadded)
-    ):
+    if form.stride > 1 or form.kernel > traits.widest_ring or (form.edge and not form.unpadded):
         return False
     # Only the first and the last vector may meet padding, and each only at its own end.
     pads = (row.border or windows).before, (row.border or windows).after
