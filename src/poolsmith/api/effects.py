@@ -3,6 +3,7 @@
 import math
 from dataclasses import astuple, replace
 from enum import Enum, auto
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -133,6 +134,7 @@ def with_those(definition: Any, **attributes: Any) -> Any:
     return replace(definition, **{k: v for k, v in attributes.items() if hasattr(definition, k)})
 
 
+@lru_cache(64)
 def outline(definition: Definition, shape: Shape, dtype: Any) -> Any:
     """The operation as if no cell were missing, for its windows and its result's type."""
     plain = with_those(definition, **_NO_GAPS) if definition.native else definition
