@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import poolsmith as ps
 from poolsmith import ndimage
@@ -59,6 +60,9 @@ def test_what_pytorch_would_lose_is_refused_by_name():
         torch.func.jvp(POOL, (SEVENS,), (SEVENS,))
     with pytest.raises(ps.PoolingError, match=r"torch\.jit is tracing"):
         torch.jit.trace(lambda x: POOL(x) + 1, SEVENS)
+    for pre_dispatch in (False, True):
+        with pytest.raises(ps.PoolingError, match="make_fx is tracing"):
+            make_fx(lambda x: POOL(x) + 1, pre_dispatch=pre_dispatch)(SEVENS)
     with pytest.raises(ps.PoolingError, match="cannot be pooled"):
         torch.vmap(POOL)(SEVENS)
 

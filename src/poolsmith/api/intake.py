@@ -201,9 +201,9 @@ def from_torch(tensor: Any, name: str, gpu: bool = False) -> Array:
         raise PoolingError(
             f"{name} has a forward-mode tangent, which this call would lose: use poolsmith.torch"
         )
-    if torch.jit.is_tracing():
+    if tracer := _tracer(torch, tensor):
         raise PoolingError(
-            f"torch.jit is tracing {name}, and would record this call's result as a constant: "
+            f"{tracer} is tracing {name}, and would record this call's result as a constant: "
             "use poolsmith.torch"
         )
     if not tensor.is_cpu:
@@ -215,6 +215,14 @@ def from_torch(tensor: Any, name: str, gpu: bool = False) -> Array:
         return _view_of(tensor.resolve_neg() if tensor.is_neg() else tensor)
     except (TypeError, RuntimeError) as error:
         raise PoolingError(f"{name} ({tensor.dtype}) cannot be pooled: {error}") from error
+
+
+def _tracer(torch: Any, tensor: Any) -> str | None:
+    if torch.overrides.has_torch_function_unary(tensor):  # a quick test for any mode
+        proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
+        if proxies and proxies.get_proxy_mode():
+            return "make_fx"
+    return "torch.jit" if torch.jit.is_tracing() else None
 
 
 @lru_cache(maxsize=32)
