@@ -327,6 +327,27 @@ def test_a_world_file_follows_the_result(run, name, world):
         )
 
 
+@pytest.mark.parametrize("output", ["y.png", "y.jpg"])
+@pytest.mark.parametrize("form", ["nodata", "mask"])
+@pytest.mark.parametrize("bands", [1, 3])
+def test_a_picture_keeps_its_gaps(run, output, form, bands):
+    x, gaps = np.full((bands, 8, 12), 200, "u1"), np.zeros((8, 12), bool)
+    gaps[:4, :5] = True
+    x[:, gaps] = 7
+    with raster(x, nodata=7 if form == "nodata" else None) as file:
+        if form == "mask":
+            file.write_mask(~gaps)
+    assert "does not keep" not in run("avg_pool(2)", f"x.tif -o {output}").err
+    run("avg_pool(2)", f"{output} -o z.tif")
+    for name, side in ((output, 2), ("z.tif", 1)):
+        with rasterio.open(name) as y:
+            assert y.crs == "EPSG:32633"
+            cells = y.read(masked=True)
+        assert cells.mask[:, :side, :side].all()
+        assert cells.mask.sum() == bands * side**2
+        assert abs(cells.astype(int) - 200).max() <= (8 if output == "y.jpg" else 0)
+
+
 def test_only_the_old_outputs_own_sidecars_are_removed(run):
     raster(noise((1, 8, 8))).close()
     stale = ["y.tif.ovr", "y.tif.msk", "y.tif.aux.xml", "y.tfw"]

@@ -104,13 +104,20 @@ def writing(path: Path, spec: Spec, meaning: Meaning) -> Iterator[BoxWriter]:
         raise cannot("write", path, f"{objection}; use {png}.tif or .npy")
 
     with sidecars.replacing(path) as partial, scratch_folder(partial) as folder:
-        scratch = Scratch.create(path, folder / "cells", spec)
+        scratch = Scratch.create(path, folder / "cells", spec, meaning.masked)
         yield scratch.write
         axes = _picture_axes(meaning.codes)
         cells = np.moveaxis(scratch.read(whole_box(spec.shape)), axes, range(len(axes)))
         pixels = np.array(cells.reshape(*cells.shape[:2], -1), order="C")
+        gaps = np.ma.getmaskarray(cells).reshape(pixels.shape) if meaning.masked else None
         del cells  # a mapped file cannot be removed on Windows
         pixels = pixels * np.uint8(255) if pixels.dtype == bool else pixels
         form.encode(partial, pixels, meaning.colour or Colour())
         if meaning.place:
             raster_writing.write_sidecars(path, partial, meaning.place)
+        if meaning.missing and form is _PNG:
+            sidecars.write_missing(partial, pixels.shape[2], meaning.missing[0])
+        elif meaning.missing:  # JPEG would blur that value away
+            gaps = pixels == meaning.missing[0]
+        if gaps is not None:
+            sidecars.write_mask(partial, pixels.shape[2], np.asarray(~gaps.all(2)))

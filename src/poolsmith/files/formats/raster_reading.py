@@ -103,7 +103,7 @@ def with_sidecars(stored: Stored, path: Path) -> Stored:
 def _read_masked(read: BoxReader, path: Path, codes: str, box: Box) -> Array:
     cells, runs = read(box), dict(zip(codes, box, strict=True))
     with gdal("read", path) as rasterio, rasterio.open(path) as file:
-        gaps = file.read_masks(1, window=[(runs[c].start, runs[c].stop) for c in "YX"]) == 0
+        gaps = file.read_masks(1, window=tuple((runs[c].start, runs[c].stop) for c in "YX")) == 0
     gaps = gaps.reshape([len(runs[code]) if code in "YX" else 1 for code in codes])
     return np.ma.MaskedArray(cells, np.broadcast_to(gaps, cells.shape))
 

@@ -3,8 +3,12 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from xml.etree import ElementTree
+
+import tifffile
 
 from poolsmith.core import atomic
+from poolsmith.core.dtypes import Array
 
 _AFTER_NAME: tuple[str, ...] = (
     ".aux.xml",
@@ -16,11 +20,33 @@ _AFTER_NAME: tuple[str, ...] = (
     ".aux",
 )
 _AFTER_NAME += (".vat.dbf", ".vat.cpg")
+_GDAL_METADATA = 42112
 _PICTURES = (".tif", ".tiff", ".png", ".jpg", ".jpeg", ".jp2", ".bmp", ".gif")
 
 
 def world_file(path: Path) -> Path:
     return path.with_suffix(f".{path.suffix[1:2]}{path.suffix[-1:]}w".lower())
+
+
+def write_missing(picture: Path, bands: int, value: float) -> None:
+    """Adds it to the picture's metadata, which may hold its place already."""
+    path = picture.with_name(f"{picture.name}.aux.xml")
+    root = ElementTree.fromstring(path.read_bytes() if path.exists() else b"<PAMDataset/>")
+    for number in range(1, bands + 1):
+        band = ElementTree.SubElement(root, "PAMRasterBand", band=str(number))
+        ElementTree.SubElement(band, "NoDataValue").text = repr(value)
+    path.write_bytes(ElementTree.tostring(root))
+
+
+def write_mask(picture: Path, bands: int, valid: Array) -> None:
+    """One for all the bands, which the flag 2 says."""
+    flags = "".join(f'<Item name="INTERNAL_MASK_FLAGS_{n + 1}">2</Item>' for n in range(bands))
+    tifffile.imwrite(
+        picture.with_name(f"{picture.name}.msk"),
+        valid.astype("uint8") * 255,
+        compression="zlib",
+        extratags=[(_GDAL_METADATA, "s", 0, f"<GDALMetadata>{flags}</GDALMetadata>", True)],
+    )
 
 
 def _names(path: Path) -> set[str]:

@@ -33,7 +33,7 @@ class Kind(Enum):
 
 _HELD = {
     Kind.NPY: set(),
-    Kind.PICTURE: {"georeferencing", "palette"},
+    Kind.PICTURE: {"georeferencing", "palette", "mask", "missing value"},
     Kind.TIFF: set(FACTS) - {"mask", "band names"},
     Kind.RASTER: set(FACTS),
     Kind.ARRAY: set(stores.HELD_FACTS),
