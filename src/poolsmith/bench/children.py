@@ -31,12 +31,12 @@ print(json.dumps(dict(seconds=seconds, peak=peak)))
 """
 _IMPORTS = """
 import {}, poolsmith.files.run.job, poolsmith.files.pyramid.job
-from poolsmith.cli.main import app"""
+from poolsmith.cli.main import main"""
 
 
 def command(imports: str) -> str:
     """A script that runs poolsmith's command line, once these modules are imported too."""
-    job = "app(sys.argv[1:], standalone_mode=False)"
+    job = "try: main(sys.argv[1:])\nexcept SystemExit as stop: stop.code and sys.exit(stop.code)"
     return SCRIPT.format(imports=_IMPORTS.format(imports), job=job)
 
 
