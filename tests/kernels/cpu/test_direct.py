@@ -381,3 +381,33 @@ def test_a_float32_variance_far_from_zero(kernel):
     wanted = sliding_window_view(x.astype(float), kernel)[:, ::3].var((2, 3))
     np.testing.assert_allclose(ps.var_pool(x, kernel, 1)[:, ::3], wanted, 1e-5)
     assert not ps.var_pool(np.full_like(x, 12345.678), kernel, 1).any()
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+@pytest.mark.parametrize("method", ["linear", "higher"])
+def test_quantiles_of_64_bit_integers_with_gaps(dtype, method):
+    rng = np.random.default_rng(0)
+    x = rng.integers(*finite_range(np.dtype(dtype)), (32, 80), dtype)
+    x >>= 2 * np.arange(32, dtype=dtype)[:, None]
+    op = ps.operator("array", "quantile_pool", 0.3, 3, 1, "same", method=method, nodata=0)
+    error = abs(op(x).astype(object) - op.reference(x).astype(object))
+    # The way between two cells is a float64, which may also tip a near tie.
+    largest = ps.max_pool(abs(x.astype(float)), 3, 1, "same")
+    assert (error <= (method == "linear") * (1 + 1e-15 * largest)).all()
+
+
+@pytest.mark.parametrize(("name", "radius"), [("var", 5), ("sum", 20), ("avg", 20)])
+def test_large_disks_of_floats(name, radius):
+    x = np.random.default_rng(0).normal(100, 1, (50, 90)).astype("float32")
+    reach = np.arange(-radius, radius + 1) ** 2
+    disk = reach[:, None] + reach <= radius**2
+    cells = sliding_window_view(x.astype(float), disk.shape)[..., disk]
+    wanted = getattr(np, name.replace("avg", "mean"))(cells, -1)
+    np.testing.assert_allclose(getattr(ps, f"{name}_pool")(x, disk, 1), wanted, 1e-5)
+
+
+def test_indices_with_a_least_count():
+    x = np.float32([[1, np.nan, 3, 2, np.nan, np.nan, 4, 5]])
+    values, indices = ps.max_pool(x, [1, 2], skipna=True, min_count=2, return_indices=True)
+    np.testing.assert_array_equal(values, [[np.nan, 3, np.nan, 5]])
+    assert indices[0, 1::2].tolist() == [2, 7]

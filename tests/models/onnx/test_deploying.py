@@ -181,3 +181,33 @@ def test_a_judge_that_takes_a_mean_over_channels_alone_does_not_undo_its_cure(
     path = net(tmp_path, GATE.replace("[3]", f"[{axis}]"), shape=PLANES)
     assert check(path, "rk3588")["summary"] == {"rewritable": 1}
     assert check(path, "rk3588", judge=judge)["summary"] == {status: 1}
+
+
+def padded_model(rng):
+    """A Pad in any spelling, perhaps quantised, and then a pool."""
+    sides, own = rng.integers(0, 3, 4).tolist(), [int(rng.integers(2))] * 4
+    operator, value = [("MaxPool", -1000), ("AveragePool", 0), ("MaxPool", 0)][rng.integers(3)]
+    if rng.random() < 0.5:
+        pad = f"s = Constant<value_ints={sides}>() a = Constant<value_ints=[-1, 2]>()"
+        pad += " p = Pad(x, s, v, a)"
+    else:
+        pad = f"s = Constant<value_ints={[0, 0, *sides[:2], 0, 0, *sides[2:]]}>() p = Pad(x, s, v)"
+    last = "p"
+    if rng.random() < 0.7:
+        pad, last = f"{pad} q = QuantizeLinear(p, step, z) d = DequantizeLinear(q, step, z)", "d"
+    counts = f", count_include_pad={rng.integers(2)}" * (operator == "AveragePool")
+    return f"""g (float[1,8,13,14] x) => (float[1,8,h,w] y)
+        <float v = {{{value}}}, float step = {{0.04}}, int8 z = {{{rng.choice([-128, 60])}}}> {{
+        {pad} y = {operator}<kernel_shape=[4,4], strides=[2,2], pads={own},
+            ceil_mode={rng.integers(2)}{counts}>({last}) }}"""
+
+
+def test_seeded_pads_keep_their_values(tmp_path, out):
+    left = []
+    for seed in range(40):
+        path = save(tmp_path, padded_model(np.random.default_rng(seed)))
+        out.unlink(missing_ok=True)
+        legalize(path, "portable", out)
+        assert_same(path, out, normal(1, 8, 13, 14))
+        left.append({node.op_type for node in onnx.load(out).graph.node})
+    assert any("QuantizeLinear" in kinds and "Pad" not in kinds for kinds in left)

@@ -1,0 +1,164 @@
+"""Forms of maps and datasets that few files have, each as GDAL or xarray writes it."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+import rasterio
+import tifffile
+import xarray as xr
+import zarr
+from PIL import Image
+
+import poolsmith as ps
+from tests.files.test_maps import NORTH_UP, raster
+
+RAMP = np.arange(2 * 32 * 48).reshape(2, 32, 48) % 199 + 1
+
+
+def read(name, **options):
+    with rasterio.open(name, **options) as file:
+        return file.read(masked=True)
+
+
+def assert_is(found, wanted):
+    np.testing.assert_array_equal(np.ma.getmaskarray(found), np.ma.getmaskarray(wanted))
+    np.testing.assert_array_equal(np.ma.filled(found, 0), np.ma.filled(wanted, 0))
+
+
+def with_own_masks():
+    x = np.ma.array(RAMP.astype("u1"), mask=False)
+    x[0, :4, :5] = x[1, 9:, :8] = np.ma.masked
+    raster(x.data).close()
+    with raster(~x.mask * np.uint8(255), "x.tif.msk") as file:
+        file.update_tags(INTERNAL_MASK_FLAGS_1=0, INTERNAL_MASK_FLAGS_2=0)
+    assert_is(read("x.tif"), x)
+    return x
+
+
+def test_a_mask_for_each_band(run):
+    x = with_own_masks()
+    run("max_pool(2)", "x.tif -o y.tif")
+    assert_is(read("y.tif"), ps.max_pool(x, 2, layout="CHW"))
+
+
+@pytest.mark.parametrize("name", ["x.tif", "x.png"])
+def test_a_masked_pyramid_in_a_store(run, name):
+    gaps = np.arange(48) < np.full((32, 1), 5)
+    with raster(RAMP[:1].astype("u1")) as file:
+        file.write_mask(~gaps)
+    run("max_pool(1)", f"x.tif -o {name}")
+    run(None, f"{name} -o y.zarr --levels 2 --method max")
+    level = zarr.open_group("y.zarr")["1"]
+    wanted = ps.max_pool(np.ma.array(RAMP[0], mask=gaps), 2)
+    assert_is(np.ma.masked_equal(level[:], level.fill_value), wanted)
+
+
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_the_largest_integer_as_nodata(run, dtype):
+    x, top = RAMP.astype(dtype), np.iinfo(dtype).max
+    x[:, :3] = top
+    raster(x).close()
+    bands = (
+        f'<PAMRasterBand band="{n}"><NoDataValue>{top}</NoDataValue></PAMRasterBand>' for n in "12"
+    )
+    Path("x.tif.aux.xml").write_text(f"<PAMDataset>{''.join(bands)}</PAMDataset>")
+    run("max_pool(2)", "x.tif -o y.tif")
+    assert_is(read("y.tif"), ps.max_pool(np.ma.array(x, mask=x == top), 2, layout="CHW"))
+
+
+@pytest.mark.parametrize("bands", [1, 2])
+@pytest.mark.parametrize("options", [{"compress": "lerc"}, {"sparse_ok": True}])
+def test_cells_that_a_plain_tiff_leaves_out(run, bands, options):
+    x = RAMP[:bands].astype("f4")
+    x[:, :16, :16] = np.nan if "compress" in options else 0
+    x[0, 20, 20] = np.nan
+    tiles = {"tiled": True, "blockxsize": 16, "blockysize": 16}
+    with pytest.warns(rasterio.errors.NotGeoreferencedWarning):
+        raster(x, crs=None, transform=None, **tiles, **options).close()
+    run("max_pool(1)", "x.tif -o y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), np.moveaxis(x, 0, -1).squeeze())
+
+
+def test_a_maps_bands_in_a_dataset(run):
+    with raster(RAMP[:1].astype("u1")) as file:
+        file.descriptions = ("height",)
+    run("max_pool(2)", "x.tif -o y.nc")
+    with xr.open_dataset("y.nc", decode_coords="all") as y:
+        assert [v.attrs["long_name"] for v in y.data_vars.values()] == ["height"]
+    raster(RAMP.astype("u1")).close()
+    run("max_pool(2)", "x.tif -o y.zarr --chunks 8,12,1")
+    (y,) = xr.open_zarr("y.zarr", decode_coords="all", consolidated=False).data_vars.values()
+    assert y.encoding["chunks"] == (1, 8, 12)
+    np.testing.assert_array_equal(y, ps.max_pool(RAMP, 2, layout="CHW"))
+
+
+def test_a_palette_as_colours(run):
+    entries = RAMP[:1].astype("u1") % 2
+    with raster(entries) as file:
+        file.write_colormap(1, {0: (0, 40, 200, 255), 1: (100, 60, 0, 255)})
+    run(None, "x.tif -o y.tif --levels 2 --method mean")
+    wanted = ps.avg_pool(np.uint8([[0, 40, 200], [100, 60, 0]])[entries[0]], 2, layout="HWC")
+    assert_is(read("y.tif", overview_level=0), np.moveaxis(wanted, -1, 0))
+    with raster(entries * 0) as file:
+        file.write_colormap(1, {0: (0, 40, 200, 255)})
+    run("mode_pool(2)", "x.tif -o y.jpg")
+    assert abs(np.asarray(Image.open("y.jpg")) - [0, 40, 200]).max() <= 2
+
+
+def test_a_dataset_by_layout_keeps_its_codec(run):
+    x = xr.Dataset({"v": (("a", "b", "c"), RAMP.astype("f4"))})
+    x.to_netcdf("x.nc", encoding={"v": {"compression": "zstd"}})
+    run("max_pool(2)", "x.nc -o y.nc --layout HWC")
+    with xr.open_dataset("y.nc") as y:
+        assert y.v.encoding["zstd"]
+        np.testing.assert_array_equal(y.v, ps.max_pool(RAMP, 2, layout="HWC"))
+
+
+def test_coordinates_that_a_tiff_cannot_hold_are_named(run):
+    labels = {"y": np.arange(32.0) ** 2, "x": np.arange(48.0)}
+    xr.Dataset({"v": (("y", "x"), RAMP[0].astype("f4"))}, labels).to_netcdf("x.nc")
+    assert "no regular grid, and are not copied: y" in run("max_pool(2)", "x.nc -o y.tif").err
+    np.testing.assert_array_equal(tifffile.imread("y.tif"), ps.max_pool(RAMP[0], 2))
+
+
+def test_the_second_version_of_npy(run):
+    with Path("x.npy").open("wb") as file:
+        np.lib.format.write_array(file, RAMP[0], (2, 0))
+    run("max_pool(2)", "x.npy -o y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), ps.max_pool(RAMP[0], 2))
+
+
+def test_times_as_values_and_as_bounds():
+    days = np.arange("2000-01-01", "2000-01-07", dtype="M8[D]").astype("M8[ns]")
+    day, seen = np.timedelta64(1, "D"), np.where(np.arange(6) == 1, np.datetime64("NaT"), days)
+    x = xr.Dataset(
+        {"seen": ("time", seen), "ends": (("time", "n"), np.stack([days, days + day], 1))},
+        {"time": ("time", days, {"bounds": "ends"})},
+    )
+    y = ps.max_pool(x, 2, axis="time")
+    np.testing.assert_array_equal(y.seen, days[[0, 3, 5]])
+    np.testing.assert_array_equal(y.ends, np.stack([days[::2], days[::2] + 2 * day], 1))
+    means = ps.avg_pool(x.seen, 3, axis="time")
+    np.testing.assert_array_equal(means, days[[1, 4]])
+
+
+@pytest.mark.parametrize("spelt", [lambda t: t, lambda t: tuple(t)[:6], list])
+def test_attributes_that_place_a_map(spelt):
+    labels = {"x": ("x", np.arange(48.0), {"step": 1.0})}
+    x = xr.DataArray(RAMP[0], labels, ("y", "x"), attrs={"transform": spelt(NORTH_UP)})
+    y = ps.max_pool(x, [2, 4])
+    assert tuple(y.attrs["transform"]) == tuple(spelt(NORTH_UP @ rasterio.Affine.scale(4, 2)))
+    assert y.x.attrs["step"] == 4
+
+
+def test_a_footprint_over_a_variable_with_one_of_its_dimensions():
+    x = xr.Dataset({"v": (("y", "x"), RAMP[0]), "edge": ("x", RAMP[1, 0])})
+    y = ps.max_pool(x, np.array([[1, 0, 0], [0, 0, 1]], bool), 1, axis=("y", "x"))
+    np.testing.assert_array_equal(y.edge, np.maximum(RAMP[1, 0, :-2], RAMP[1, 0, 2:]))
+
+
+def test_nodata_beside_a_declared_missing_value():
+    x = xr.DataArray(np.int16([9, 1, 7, 2, 9, 7]), dims="x", attrs={"_FillValue": 9})
+    y = ps.max_pool(x, 2, axis="x", nodata=7)
+    assert (y.values.tolist(), y.attrs["_FillValue"]) == ([1, 2, 7], 7)
