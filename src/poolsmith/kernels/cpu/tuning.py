@@ -90,7 +90,7 @@ class Tuning:
     staged_bytes: int = 24 << 10
     """The staged cells that one group of windows reads."""
     staged_rows: int = 8
-    staged_overlaps: int = 3
+    staged_overlaps: int = 6
     """A tile is at least so many times as long as what it shares with the next."""
     least_in_place: int = 8
     """Steps in a row that is read in place, though its ends must be staged."""
