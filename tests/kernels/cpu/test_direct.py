@@ -337,6 +337,29 @@ def test_reversed_views(seed, vary):
     mirrors(seed)
 
 
+@pytest.mark.parametrize("seed", range(21))
+def test_mirrored_pixels(seed, vary):
+    vary(seed)
+    rng = np.random.default_rng(seed)
+    shape = rng.integers(9, 40), rng.integers(9, 400), pick(rng, 2, 3, 3, 4, 5, 16)
+    mode = pick(rng, None, *PAD_MODES)
+    where = {"stride": pick(rng, 1, 1, 2, 5), "padding": "same", "pad_mode": mode}
+    name, first, rest = [
+        ("area_pool", rng.integers(1, 50, 2).tolist(), {}),
+        ("avg_pool", 9, where | {"stride": 1}),
+        ("median_pool", 3, where),
+        ("median_pool", [1, 21], where),
+        ("var_pool", 4, where),
+        ("max_pool", np.eye(3, dtype=bool) | np.eye(3, dtype=bool)[1], where),
+        ("weighted_pool", [0.25, 0.5, 0.125], where),
+    ][seed % 7]
+    op = ps.operator("array", name, first, **rest, axis=(0, 1))
+    x = random_values(rng, shape, np.dtype(pick(rng, "u1", "i2", "f4")))
+    for at_end in (False, True):
+        view = np.flip(fenced(x, at_end), pick(rng, 1, 2, (1, 2), None))
+        assert_same(op(view), op.reference(view), False, (op, view.shape, view.strides))
+
+
 @pytest.mark.parametrize("dtype", ["int64", "uint64"])
 @pytest.mark.parametrize("text", ["avg_pool(2)", "avg_pool(3, 1, 'same')", "sum_pool(9, 1)"])
 def test_small_64_bit_totals_beside_large_ones(text, dtype):

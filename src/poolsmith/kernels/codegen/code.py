@@ -176,6 +176,12 @@ class Code:
         read_keep_data = [llvm_type(I32)(flag) for flag in (0, 4 - level, 1)]
         self.intrinsic("llvm.prefetch.p0", self.pointer(address), *read_keep_data)
 
+    def hidden(self, constant: Value) -> Value:
+        """The same, which LLVM cannot fold into its uses since another block makes it."""
+        with self.builder.goto_entry_block():
+            node = self.builder.select(self.value(1, BOOL).node, constant.node, constant.node)
+        return Value(self.builder, node, constant.kind, constant.lanes)
+
     def stack(self, words: int) -> Value:
         """The address of room on the stack."""
         with self.builder.goto_entry_block():

@@ -28,6 +28,11 @@ class Element(NamedTuple):
             return Kind("f", max(8 * self.size, 32))
         return Kind("i" if self.dtype.kind == "i" else "u", 8 * self.size)
 
+    @property
+    def unit(self) -> int:
+        """The elements that a load must not split."""
+        return self.mirror[0] if self.mirror else 1
+
     def offset(self, number: Int, step: Int) -> Int:
         """The bytes from a row's first element to another. `step` is that of `load`."""
         if self.mirror is None:

@@ -38,13 +38,20 @@ class Edge(NamedTuple):
 
 
 def each_vector(
-    code: Code, start: Int, stop: Int, lanes: int, visit: Callable[[Int, int], None]
+    code: Code, start: Int, stop: Int, lanes: int, visit: Callable[[Int, int], None], unit: int = 1
 ) -> None:
     """`visit(place, lanes)` for vectors that cover a run, fewer lanes if it is short.
 
     One that starts at no multiple of a quarter of its length is followed by one that does, and the
     last may overlap the one before. The loop between them then has no test but its own.
+    The run and each vector are whole `unit`s.
     """
+    if unit > 1:
+        units = max(lanes >> (unit - 1).bit_length(), 1)
+        each_vector(
+            code, start // unit, stop // unit, units, lambda a, n: visit(a * unit, n * unit)
+        )
+        return
     last, grain = stop - lanes, max(lanes // 4, 1)
 
     def stretch(state: State) -> tuple[Value, State]:
@@ -73,6 +80,7 @@ def each_piece(
     pixel: int,
     lanes: int,
     copy: Callable[[Int, Int, int], None],
+    unit: int = 1,
 ) -> None:
     """Cover `length` elements of a row from `first` on, which may lie beyond its `size` pixels.
 
@@ -83,7 +91,7 @@ def each_piece(
     low = clamp(0, first, stop)
     high = clamp(size * pixel, low, stop)
 
-    each_vector(code, low - first, high - first, lanes, lambda at, n: copy(at, first + at, n))
+    each_vector(code, low - first, high - first, lanes, lambda at, n: copy(at, first + at, n), unit)
     if edge is None:
         return
     for side in code.loop(0, 2):

@@ -75,6 +75,8 @@ class Tuning:
     # Along the row.
     longest_network_stride: int = 4
     network_spare_registers: int = 6
+    most_carried: int = 16
+    """Steps that a network keeps. With more, moving them on costs more than a scan would."""
     reloads_beat_shifts: bool = False
     """Whether loading a vector again, a few lanes on, is cheaper than shifting it."""
     longest_levels_stride: int = 8

@@ -118,9 +118,8 @@ class _Task:
                 code.store(self._run(field, offset, self._kind, lane), total)
 
         dense = (kernel.source.dense or kernel.source.mirror) and kernel.result.dense
-        each_vector(
-            code, 0, length, _SUMS // len(self._fields) * kernel.lanes if dense else 4, down
-        )
+        lanes = _SUMS // len(self._fields) * kernel.lanes if dense else 4
+        each_vector(code, 0, length, lanes, down, kernel.source.unit)
 
     def _copy_out(self, lane: Int, target: Int, length: Int) -> None:
         code, word = self._code, Kind("u", 8 * self._kernel.result.size)
@@ -172,7 +171,9 @@ class _Task:
         code, kernel = self._code, self._kernel
         if axis == len(outputs):
             step = kernel.source.size if kernel.source.dense else self._row.strides[0]
-            cells = kernel.source.load(code, address + offset * step, lanes, step)
+            cells = kernel.source.load(
+                code, address + kernel.source.offset(offset, step), lanes, step
+            )
             for line in range(0, lanes * step, 64) if isinstance(step, int) else ():
                 code.prefetch(address + offset * step + _AHEAD + line)
             if kernel.missing is None:

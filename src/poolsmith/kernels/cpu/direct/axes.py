@@ -12,6 +12,8 @@ from poolsmith.kernels.cpu.separable.sizes import N
 from poolsmith.kernels.cpu.sources import Edge
 from poolsmith.kernels.layout import Layout
 
+_MOST_MIRRORED = 16  # channels
+
 
 class Axis(NamedTuple):
     number: int | None
@@ -22,6 +24,8 @@ class Axis(NamedTuple):
     windows: Windows | None = None
     """None where each output reads its own cell. With a border, they lie over its positions."""
     border: Border | None = None
+    mirror: tuple[int, int, int] | None = None
+    """As `Element` has it, for a row of pixels."""
 
     @property
     def count(self) -> int:  # type: ignore[override]
@@ -102,8 +106,13 @@ def axes_of(
         row, channels = axes[-2:]
         strided = row.count < row.size // 2 + 2
         few = channels.size <= (lanes // 2 if strided else most_channels)
+        mirror = mirror_of(sizes[0], row.strides[0], channels.size, channels.strides[0])
+        if mirror and channels.size <= _MOST_MIRRORED:  # as if the cells lay in order
+            row = row._replace(strides=(abs(row.strides[0]), *row.strides[1:]))
+            channels = channels._replace(strides=(abs(channels.strides[0]), *channels.strides[1:]))
         if few and channels.strides == sizes and _nests(row, channels):
             pixel = axes.pop().size
+            axes[-1] = axes[-1]._replace(mirror=mirror)
     if pixel == 1 and len(axes) > 1 and axes[-1].windows is None and axes[-1].size < lanes // 2:
         axes.insert(0, axes.pop())
     *outer, row = axes or [single]
@@ -120,9 +129,10 @@ def elements_of(row: Axis, pixel: int, layouts: Sequence[Layout]) -> tuple[Eleme
     (source, cells), (result, outputs) = (
         (layout.dtype, s) for layout, s in zip(layouts, row.strides, strict=True)
     )
-    mirror = mirror_of(source.itemsize, cells) if pixel == 1 else None
-    return Element(source, cells == pixel * source.itemsize, mirror), Element(
-        result, outputs == pixel * result.itemsize
+    mirror = mirror_of(source.itemsize, cells) if pixel == 1 else row.mirror
+    return (
+        Element(source, cells == pixel * source.itemsize and not mirror, mirror),
+        Element(result, outputs == pixel * result.itemsize),
     )
 
 

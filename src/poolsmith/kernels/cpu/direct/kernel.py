@@ -160,7 +160,7 @@ class _Task:
                 each_vector(code, begin, end, lanes, lambda at, width: put(at, self._filled(width)))
 
         def copy(offset: Int, element: Int, width: int) -> None:
-            cells = source.load(code, row.address + element * step, width, step)
+            cells = source.load(code, row.address + source.offset(element, step), width, step)
             if not self._staging.in_place and (unfit := combiner.is_unfit(cells)) is not None:
                 code.branch(unfit.any() if width > 1 else unfit, self._frame.report, likely=False)
             put(low + offset, self._staged(cells))
@@ -169,7 +169,8 @@ class _Task:
         edge = self._staging.forms[-1].edge
         width = _COPIED * lanes if source.dense or source.mirror else min(lanes, 4)
         width = lanes if self._staging.in_place else width
-        each_piece(code, edge, first + low, high - low, extent.size, self._pixel, width, copy)
+        run = first + low, high - low
+        each_piece(code, edge, *run, extent.size, self._pixel, width, copy, source.unit)
 
     def _staged(self, cells: Value) -> State:
         return (cells,) if self._staging.in_place else self._combiner.staged(self._code, cells)
@@ -350,9 +351,10 @@ class _Transposed(_Task):
                 visit(lane, [code.load(corners + lane * words.stop + word) for word in words])
 
         length = ((rows - 1) * form.stride + form.span) * pixel
+        run = RUN - RUN % self._kernel.source.unit
         for slab in code.loop(0, staging.slabs):
-            for done in code.loop(0, length, RUN):
-                self._stage_runs(each_lane, slab, done, smaller(length - done, RUN))
+            for done in code.loop(0, length, run):
+                self._stage_runs(each_lane, slab, done, smaller(length - done, run))
         results = self._frame.scratch + places.results
         self._combine(Sink(results, places.result_pitch, rows, staging.width))
         for done in code.loop(0, rows * pixel, RUN):

@@ -54,6 +54,8 @@ class AlongNetwork(Banded):
         has_rival = form.stride == form.dilation == 1 and form.kernel >= tuning.shortest_scan
         if carried > traits.registers - has_rival * (tuning.network_spare_registers - 1):
             return None
+        if has_rival and carried > tuning.most_carried * vectors:
+            return None
         tallest = (traits.registers - tuning.network_spare_registers) // (carried + vectors)
         stage = cls((len(dims) - 1,), pixels, before=windows.before, reloads=loaded)
         return stage.taking(outer, tallest, forms, traits)

@@ -177,6 +177,8 @@ class _Scan:
     def _picked(self, cells: State, pixels: Sequence[int]) -> State:
         """Those beyond the vector are the identity."""
         pixel, blank = self._tile.pixel, self._reducer.identity(cells[0].lanes)
+        if pixel == 3:  # zeros would give x86's expand, which can wait for its register's last use
+            blank = tuple(map(self._code.hidden, blank))
         lanes = [n * pixel + part for n in pixels for part in range(pixel)]
         return tuple(a.pick(lanes, b) for a, b in zip(cells, blank, strict=True))
 
