@@ -232,6 +232,42 @@ def test_blocks_are_read_in_place(seed, vary, combiners):
     assert "in place" in combiners
 
 
+def lone_windows(seed):
+    """Some axes hold just one window, or a few."""
+    rng = np.random.default_rng(seed)
+    name, large = pick(rng, "median", "median", "mode", "var", "avg"), seed % 4 == 3
+    kernel = rng.integers(26, 30, 2) if large else rng.integers(1, 5, pick(rng, 2, 2, 3))
+    stride = np.ones_like(kernel) if large or rng.random() < 0.2 else kernel
+    counts = [pick(rng, 1, 1, 2, 3) for _ in kernel]
+    if not large:
+        counts[pick(rng, -1, -1, -1, -2)] = rng.integers(100, 1200)
+    shape = (*(np.array(counts) - 1) * stride + kernel, pick(rng, 1, 1, 3, 40))
+    name, dtype = ("median", "u1") if large else (name, pick(rng, "u1", "u2", "i4"))
+    op = ps.operator(
+        "array", f"{name}_pool", kernel.tolist(), stride.tolist(), axis=list(range(len(kernel)))
+    )
+    return op, random_values(rng, shape, np.dtype(dtype))
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_outputs_smaller_than_a_block(seed, vary, monkeypatch):
+    monkeypatch.setattr(launch, "KEPT_SCRATCH", -1)
+    monkeypatch.setattr(launch, "new_scratch", lambda n: fenced(np.full(n + 64, 127, "u1"), True))
+    vary(seed)
+    op, x = lone_windows(seed)
+    wanted = op.reference(x)
+    found = op(fenced(x, True), out=fenced(np.zeros_like(wanted, order="C"), True))
+    assert_same(found, wanted, not is_float(wanted.dtype), (op, x.shape, x.dtype))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_one_row_of_blocks(seed, vary):
+    vary(seed)
+    x, room = np.tile(np.uint8([[1, 9], [3, 5]]), 1024), np.zeros((9, 1024), "u1")
+    ps.median_pool(x, 2, out=room[:1])
+    assert room.tolist() == [[4] * 1024] + [[0] * 1024] * 8
+
+
 def long_rows(seed):
     """Sliding windows on rows that are long enough to be read in place."""
     rng, channels = np.random.default_rng(seed), (1, 3, 1, 2, 4)[seed % 5]

@@ -76,7 +76,7 @@ class _Channel:
         self._ranks, self._lowest = histograms.ranks, histograms.lowest
         self._tile, self._code, self._channel = tile, tile.code, channel
         self._side, self._pitch = tile.staging.forms[-1].kernel, _pitch(tile.staging)
-        self._count = (tile.length - channel + (tile.staging.pixel - 1)) // tile.staging.pixel
+        self._count = (tile.length - tile.spare) // tile.staging.pixel
         # What a cell adds to totals; the window's fine totals, and their places; its coarse ones.
         self._steps, self._fine, self._reached, self._coarse, self._columns = (
             tile.own + n * _COARSE * _TOTALS for n in range(5)

@@ -243,7 +243,7 @@ class _Upright(_Task):
         address, step = select(at_once, target, buffer), select(at_once, pitch, places.result_pitch)
         read = (block.rows - 1) * staging.form.stride + staging.form.span
         ahead = self._ahead(outputs, first, read if staging.in_place else height)
-        self._combine(Sink(address, step, rows, made, ahead, outputs[-2:]), make)
+        self._combine(Sink(address, step, rows, made, ahead, outputs[-2:], made - length), make)
 
         def copy_rows() -> None:
             for row in code.loop(0, rows):

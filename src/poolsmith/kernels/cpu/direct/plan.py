@@ -128,7 +128,7 @@ class Arrangement(NamedTuple):
         blocks = all(w.kernel == w.stride == w.span and w.before == 0 >= w.after for w in windows)
         bordered = any(axis.border for axis in self.axes)
         fills = result.dense and staging.lanes <= row.count * staging.pixel
-        inside = blocks and fills and not (bordered or block.sweeps)
+        inside = blocks and fills and block.rows == 1 and not (bordered or block.sweeps)
         long = row.size * staging.pixel >= tuning_for(self.machine).least_in_place * block.reach
         return staging._replace(in_place=inside or long, inside=inside)
 

@@ -85,6 +85,8 @@ class Sink(NamedTuple):
     """Asks for the cells that will be read next below this place."""
     corner: Sequence[Int] = ()
     """Of an upright tile: its first output, down the rows and along them."""
+    spare: Int = 0
+    """The last elements of a row, which only fill a block. Their cells may hold anything."""
 
 
 class Tile:
@@ -104,7 +106,7 @@ class Tile:
         self.planes = [scratch + place for place in places.planes]
         self.own = scratch + places.own
         self._sink, self.length, self._block = sink, sink.length, combiner.block(staging)
-        self.corner = sink.corner
+        self.corner, self.spare = sink.corner, sink.spare
         self.spacer = Spacing(staging, self.kinds[0])
         self.spacing = self.spacer.pixels
 
