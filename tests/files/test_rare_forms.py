@@ -106,6 +106,42 @@ def test_a_palette_as_colours(run):
     assert abs(np.asarray(Image.open("y.jpg")) - [0, 40, 200]).max() <= 2
 
 
+@pytest.mark.parametrize("output", ["y.png", "y.jpg"])
+def test_a_palettes_missing_entry_in_a_picture(run, output):
+    gaps = np.arange(48) < np.full((32, 1), 16)
+    with raster(np.uint8([~gaps]), nodata=0) as file:
+        file.write_colormap(1, {0: (255, 255, 255, 255), 1: (0, 128, 0, 255)})
+    run("mode_pool(2)", f"x.tif -o {output}")
+    assert (read(output).mask == gaps[::2, ::2]).all()
+    run("max_pool(2)", f"{output} -o z.tif")
+    z = read("z.tif")
+    assert (z.dtype, len(z)) == ("uint8", 3)
+    assert (z.mask == gaps[::4, ::4]).all()
+    assert abs(z[:, 0, -1].astype(int) - [0, 128, 0]).max() <= 2
+
+
+@pytest.mark.parametrize("output", ["y.png", "y.jpg"])
+def test_gaps_in_one_band_of_a_picture(run, output):
+    x = np.full((3, 16, 24), 100, "u1")
+    x[1, :8, :4] = 0
+    raster(x, nodata=0).close()
+    run("max_pool(2)", f"x.tif -o {output}")
+    run("max_pool(2)", f"{output} -o z.tif")
+    for name, step in ((output, 2), ("z.tif", 4)):
+        np.testing.assert_array_equal(read(name).mask, x[:, ::step, ::step] == 0)
+
+
+@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+def test_a_masked_picture_with_no_place_keeps_its_type(run):
+    x = np.ma.array(RAMP[:1].astype("u1"), mask=RAMP[:1] < 90)
+    Image.fromarray(x.data[0]).save("x.png")
+    with raster(~x.mask * np.uint8(255), "x.png.msk", crs=None, transform=None) as file:
+        file.update_tags(INTERNAL_MASK_FLAGS_1=2)
+    run("max_pool(2)", "x.png -o y.tif")
+    assert read("y.tif").dtype == "uint8"
+    assert_is(read("y.tif"), ps.max_pool(x, 2, layout="CHW"))
+
+
 def test_a_dataset_by_layout_keeps_its_codec(run):
     x = xr.Dataset({"v": (("a", "b", "c"), RAMP.astype("f4"))})
     x.to_netcdf("x.nc", encoding={"v": {"compression": "zstd"}})

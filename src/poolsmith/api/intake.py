@@ -221,7 +221,7 @@ def _tracer(torch: Any, tensor: Any) -> str | None:
     if torch.overrides.has_torch_function_unary(tensor):  # a quick test for any mode
         proxies = sys.modules.get("torch.fx.experimental.proxy_tensor")
         if proxies and proxies.get_proxy_mode():
-            return "make_fx"
+            return "torch.export or make_fx"
     return "torch.jit" if torch.jit.is_tracing() else None
 
 

@@ -112,7 +112,7 @@ def writing(path: Path, spec: Spec, meaning: Meaning) -> Iterator[BoxWriter]:
         gaps = np.ma.getmaskarray(cells).reshape(pixels.shape) if meaning.masked else None
         del cells  # a mapped file cannot be removed on Windows
         pixels = pixels * np.uint8(255) if pixels.dtype == bool else pixels
-        form.encode(partial, pixels, meaning.colour or Colour())
+        form.encode(partial, pixels, colour := meaning.colour or Colour())
         if meaning.place:
             raster_writing.write_sidecars(path, partial, meaning.place)
         if meaning.missing and form is _PNG:
@@ -120,4 +120,5 @@ def writing(path: Path, spec: Spec, meaning: Meaning) -> Iterator[BoxWriter]:
         elif meaning.missing:  # JPEG would blur that value away
             gaps = pixels == meaning.missing[0]
         if gaps is not None:
-            sidecars.write_mask(partial, pixels.shape[2], np.asarray(~gaps.all(2)))
+            is_expanded = form is _JPEG and colour.photometric == "palette"
+            sidecars.write_mask(partial, np.repeat(~gaps, 3 if is_expanded else 1, 2))

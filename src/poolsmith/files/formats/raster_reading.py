@@ -90,21 +90,30 @@ def with_sidecars(stored: Stored, path: Path) -> Stored:
         lengths = dict(zip(meaning.codes, stored.shape, strict=True))
         if (lengths.get("Y"), lengths.get("X")) != file.shape:
             return stored
+        flags, samples = [flag.name for flag in file.mask_flag_enums[0]], lengths.get("S", 1)
+        by_band = not flags and samples == file.count > 1
+        masked = flags in ([], ["per_dataset"])
         # A PNG's transparent colour has become an alpha already.
         if not meaning.missing and meaning.alpha_axis is None:
             nodata = _nodata(file, stored.dtype)
+            if nodata is not None and samples > file.count:  # an entry of an expanded palette
+                masked, nodata = True, None
             meaning = replace(meaning, missing=() if nodata is None else (nodata,))
-        if [flag.name for flag in file.mask_flag_enums[0]] != ["per_dataset"]:
-            return replace(stored, meaning=meaning)
-    read = partial(_read_masked, stored.read, path.absolute(), meaning.codes)
-    return replace(stored, read=read, meaning=replace(meaning, masked=True))
+    if not masked:
+        return replace(stored, meaning=meaning)
+    read = partial(_read_masked, stored.read, path.absolute(), meaning.codes, by_band)
+    stored = replace(stored, read=read, meaning=replace(meaning, masked=True))
+    return declared.mask_as_missing(stored, wider(stored.dtype)) if by_band else stored
 
 
-def _read_masked(read: BoxReader, path: Path, codes: str, box: Box) -> Array:
+def _read_masked(read: BoxReader, path: Path, codes: str, by_band: bool, box: Box) -> Array:
     cells, runs = read(box), dict(zip(codes, box, strict=True))
+    bands = [band + 1 for band in runs["S"]] if by_band else [1]
     with gdal("read", path) as rasterio, rasterio.open(path) as file:
-        gaps = file.read_masks(1, window=tuple((runs[c].start, runs[c].stop) for c in "YX")) == 0
-    gaps = gaps.reshape([len(runs[code]) if code in "YX" else 1 for code in codes])
+        valid = file.read_masks(bands, window=tuple((runs[c].start, runs[c].stop) for c in "YX"))
+    lengths = dict(zip("SYX", valid.shape, strict=True))
+    valid = valid.transpose(np.argsort([codes.find(code) for code in "SYX"]))
+    gaps = valid.reshape([lengths.get(code, 1) for code in codes]) == 0
     return np.ma.MaskedArray(cells, np.broadcast_to(gaps, cells.shape))
 
 

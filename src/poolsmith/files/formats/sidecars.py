@@ -38,12 +38,18 @@ def write_missing(picture: Path, bands: int, value: float) -> None:
     path.write_bytes(ElementTree.tostring(root))
 
 
-def write_mask(picture: Path, bands: int, valid: Array) -> None:
-    """One for all the bands, which the flag 2 says."""
-    flags = "".join(f'<Item name="INTERNAL_MASK_FLAGS_{n + 1}">2</Item>' for n in range(bands))
+def write_mask(picture: Path, valid: Array) -> None:
+    """Of rows, columns and bands. The flag 2 says that one mask serves all the bands."""
+    is_shared = bool((valid == valid[..., :1]).all())
+    flags = "".join(
+        f'<Item name="INTERNAL_MASK_FLAGS_{n + 1}">{2 * is_shared}</Item>'
+        for n in range(valid.shape[2])
+    )
     tifffile.imwrite(
         picture.with_name(f"{picture.name}.msk"),
-        valid.astype("uint8") * 255,
+        (valid[..., 0] if is_shared else valid).astype("uint8") * 255,
+        photometric="minisblack",
+        planarconfig=None if is_shared else "contig",
         compression="zlib",
         extratags=[(_GDAL_METADATA, "s", 0, f"<GDALMetadata>{flags}</GDALMetadata>", True)],
     )

@@ -58,7 +58,7 @@ class Output:
         if stores.names_a_store(self.path):
             return Kind.DATASET if meaning.place and self.can_be_dataset else Kind.ARRAY
         if suffix in tiff.SUFFIXES:
-            is_map = meaning.is_raster or (meaning.place and not meaning.tiff)
+            is_map = meaning.is_raster or ((meaning.place or meaning.masked) and not meaning.tiff)
             fits = raster_writing.holds(Spec(source.shape, source.dtype), meaning)
             return Kind.RASTER if is_map and fits and not tiff.names_ome(self.path) else Kind.TIFF
         if suffix in datasets.SUFFIXES:
