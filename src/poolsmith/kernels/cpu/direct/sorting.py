@@ -63,7 +63,7 @@ class Sorting(NamedTuple):
         """In registers, several groups share the sorting of their rows."""
         if not self.is_held or self.kernel <= self.stride:
             return self.sharing
-        most = min(_MOST_HELD_WORK // self._held_work, 8)
+        most = max(min(_MOST_HELD_WORK // self._held_work, 8) // self.stride, 1)
         return max(1 << most.bit_length() - 1, self.sharing)
 
     def lengths(self, staging: Staging) -> list[int]:
