@@ -268,6 +268,26 @@ def test_one_row_of_blocks(seed, vary):
     assert room.tolist() == [[4] * 1024] + [[0] * 1024] * 8
 
 
+def wide_strides(seed):
+    rng = np.random.default_rng(seed)
+    name = pick(rng, "max", "max", "avg", "avg", "sum", "min", "median", "var")
+    rank, stride = (
+        pick(rng, 1, 1, 2),
+        int(rng.integers(5, pick(rng, 9, 9, 18, 50 - 32 * (seed % 2)))),
+    )
+    kernel = pick(rng, stride, stride, stride, int(rng.integers(1, 2 * stride)))
+    length = stride * int(rng.integers(2, pick(rng, 12, 150))) + pick(rng, 0, rng.integers(stride))
+    shape = pick(rng, 1, 2, 9), *[2 * stride + 1] * (rank - 1), length, pick(rng, 1, 1, 1, 2, 3, 4)
+    x, arguments = random_values(rng, shape, pick(rng, *NUMBERS)), {}
+    if rng.random() < 0.4:
+        arguments = {"padding": "same", "pad_mode": pick(rng, None, *PAD_MODES)}
+    arguments |= pick(rng, {}, {}, {}, {"nodata": 1}, {"ceil_mode": kernel >= stride})
+    if arguments.get("padding"):
+        arguments.pop("ceil_mode", None)
+    where = {"kernel": kernel, "stride": stride, "axis": list(range(1, rank + 1))}
+    check(rng, f"{name}_pool", x, where | arguments, name in ("max", "min"))
+
+
 def long_rows(seed):
     """Sliding windows on rows that are long enough to be read in place."""
     rng, channels = np.random.default_rng(seed), (1, 3, 1, 2, 4)[seed % 5]
@@ -292,6 +312,14 @@ def test_long_rows_are_read_in_place(seed, vary, combiners):
     for at_end in (False, True):
         assert_same(op(fenced(x, at_end)), wanted, "weighted" not in str(op), op)
     assert "in place" in combiners
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_wide_strides(seed, vary, monkeypatch):
+    monkeypatch.setattr(launch, "KEPT_SCRATCH", -1)
+    monkeypatch.setattr(launch, "new_scratch", lambda n: fenced(np.full(n + 64, 255, "u1"), True))
+    vary(seed)
+    wide_strides(seed)
 
 
 def boxes(seed):

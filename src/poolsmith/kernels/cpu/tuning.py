@@ -73,7 +73,8 @@ class Tuning:
     shortest_scan: int = 32
 
     # Along the row.
-    longest_network_stride: int = 4
+    longest_network_stride: int = 16
+    """Half as long for pixels of three channels, which take three vectors at a time."""
     network_spare_registers: int = 6
     most_carried: int = 16
     """Steps that a network keeps. With more, moving them on costs more than a scan would."""
@@ -92,6 +93,10 @@ class Tuning:
     staged_bytes: int = 24 << 10
     """The staged cells that one group of windows reads."""
     staged_rows: int = 8
+    longest_upright_stride: int = 4
+    """Along the row. Beyond it, each lane takes a tile of its own."""
+    longest_upright_block: int = 4
+    """The same for windows that do not overlap. It is longer where any byte can move anywhere."""
     staged_overlaps: int = 6
     """A tile is at least so many times as long as what it shares with the next."""
     least_in_place: int = 8
@@ -123,4 +128,5 @@ def _adapted(usual: Tuning, machine: Machine) -> Tuning:
         ring_bytes=caches.second // 4,
         widest_ring=5 if split else usual.widest_ring,
         reloads_beat_shifts=split,
+        longest_upright_block=8 if machine.has("avx512vbmi") else usual.longest_upright_block,
     )

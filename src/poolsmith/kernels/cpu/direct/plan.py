@@ -41,7 +41,9 @@ class Arrangement(NamedTuple):
         lanes, tuning = max(machine.vector_bits // kind.bits, 1), tuning_for(machine)
         axes, pixel = axes_of(operation, layouts, lanes, tuning.chains * lanes)
         *outer, row = forms = tuple(axis.form() for axis in axes)
-        wide = row.stride > 1 and (row.stride > tuning.longest_network_stride or 2 * pixel > lanes)
+        overlap = row.span > row.stride
+        longest = tuning.longest_upright_stride if overlap else tuning.longest_upright_block
+        wide = row.stride > 1 and (row.stride > longest or 2 * pixel > lanes)
         alone = (
             all(form.kernel == 1 for form in outer) and row.kernel - row.stride >= longest_upright
         )

@@ -145,9 +145,40 @@ def dimensions(
             pixel = dims.pop()
         elif few:
             dims.insert(0, dims.pop())
+    is_signal = pixel is single and not any(dim.windows for dim in dims[:-1])
+    if dims and is_signal and not (scaled or pool.numbering):
+        dims = _as_rows(dims, tuning) or dims
     if len(dims) < 2 or dims[0].windows is not None:
         dims = [single, *(dims or [single])]
     return dims, pixel
+
+
+def is_built_in(windows: Sliding, tuning: Tuning) -> bool:
+    """Whether their kernel and stride should be constants of the code.
+
+    Those that probably came from the input's size (global, adaptive) are not, or each new size
+    would cost a compile.
+    """
+    is_usual = (
+        windows.count >= tuning.few_windows and windows.stride <= tuning.longest_network_stride
+    )
+    return windows.count > 1 and (is_usual or not windows.kernel == windows.stride > 4)
+
+
+def _as_rows(dims: Sequence[Dim], tuning: Tuning) -> list[Dim] | None:
+    """Long windows that abut along a signal are rows, which are folded several at a time."""
+    *outer, signal = dims
+    w = signal.windows
+    if not isinstance(w, Sliding) or signal.border or w.count == 1 or is_built_in(w, tuning):
+        return None
+    if w.span != w.kernel or not w.before == 0 >= w.after or w.constant_divisor() != w.kernel:
+        return None
+    step, *results = signal.strides
+    rows = Dim(signal.axis, w.count, (step * w.kernel, *results))
+    if outer and (merged := _merged(outer[-1], rows, False)):
+        outer, rows = outer[:-1], merged
+    row = Dim(signal.axis, w.kernel, signal.strides, windows=whole(w.kernel))
+    return [*outer, rows, row] if rows.size >= tuning.fold_group else None
 
 
 def _interleaved(row: Dim, channels: Dim, sizes: Shape) -> bool:

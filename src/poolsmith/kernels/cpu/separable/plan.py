@@ -18,7 +18,7 @@ from poolsmith.kernels.codegen.machine import Machine
 from poolsmith.kernels.codegen.vector import F32, I128, Kind
 from poolsmith.kernels.cpu.runtime.launch import Work
 from poolsmith.kernels.cpu.separable import strategy
-from poolsmith.kernels.cpu.separable.dimensions import Dim, dimensions, is_dense
+from poolsmith.kernels.cpu.separable.dimensions import Dim, dimensions, is_built_in, is_dense
 from poolsmith.kernels.cpu.separable.recipe import Recipe
 from poolsmith.kernels.cpu.separable.sizes import Form, KernelSizes
 from poolsmith.kernels.cpu.separable.stage import SLACK, Traits
@@ -164,17 +164,12 @@ def _forms(pool: Pool, dims: Sequence[Dim], tuning: Tuning) -> tuple[tuple[Form,
 
 
 def _fixed_windows(dim: Dim, tuning: Tuning) -> Sliding | None:
-    """The dimension's windows, if their kernel and stride should be built into the code.
-
-    Those that probably came from the input's size (global, adaptive) are not, or each new size
-    would cost a compile.
-    """
+    """The dimension's windows, if their kernel and stride are built into the code."""
     windows = dim.windows
     if not isinstance(windows, Sliding) or windows.span >= 2**24 or windows.stride >= 2**16:
         return None
-    if windows.kernel == windows.stride > 4 or windows.span > max(4 * dim.size, tuning.most_taps):
-        return None
-    return windows if windows.count > 1 else None
+    dwarfs = windows.span > max(4 * dim.size, tuning.most_taps)
+    return windows if is_built_in(windows, tuning) and not dwarfs else None
 
 
 def _overlap(dims: Sequence[Dim]) -> int:

@@ -36,7 +36,8 @@ class AlongNetwork(Banded):
         form, windows, tuning = forms[-1], dims[-1].windows, traits.tuning
         if not (form.kernel and traits.dense_output and isinstance(windows, Sliding)):
             return None
-        if form.stride > tuning.longest_network_stride or windows.span > 16 * traits.lanes:
+        longest = tuning.longest_network_stride >> (traits.pixel == 3)
+        if form.stride > longest or windows.span > 16 * traits.lanes:
             return None
         if not 0 <= windows.before < windows.span:
             return None
