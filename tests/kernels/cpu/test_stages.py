@@ -33,7 +33,7 @@ FORMS = [
     ("AlongNetwork", None, "max_pool(10)", (900,)),
     ("AlongNetwork", "narrow", "max_pool(2)", (20, 14)),
     ("AlongNetwork", "reloads", "max_pool(17, 1, 8)", (900,)),
-    ("AlongLevels", None, "avg_pool(4, 5, [(6, 0)])", (900,)),
+    ("AlongLevels", None, "avg_pool(9, 2, dilation=40)", (900,)),
     ("AlongLevels", "levels", "max_pool(40, 1, dilation=9)", (2000,)),
     ("AlongPivot", None, "avg_pool(700, 1)", (3000,)),
     ("AlongPivot", "period", "max_pool(160, 19, dilation=2)", (3000,)),
