@@ -4,7 +4,9 @@ import pytest
 
 from poolsmith import kernels
 from poolsmith.kernels.cpu import tuning
+from poolsmith.kernels.cpu.direct.kernel import DirectKernel
 from poolsmith.kernels.cpu.runtime import launch
+from poolsmith.kernels.cpu.runtime.launch import Launch
 from tests.kernels.cases import TUNINGS
 
 
@@ -25,3 +27,18 @@ def vary(monkeypatch):
 
     yield apply
     kernels.set_num_threads(before)
+
+
+@pytest.fixture
+def combiners(monkeypatch):
+    """What the launches of a test use. No launch may take 64 MB of scratch."""
+    seen, bind = set(), Launch.__init__
+
+    def noting(self, source, machine, work, **options):
+        assert work.scratch_bytes < 64e6
+        if isinstance(source, DirectKernel):
+            seen.update([type(source.combiner), source.staging.in_place and "in place"])
+        bind(self, source, machine, work, **options)
+
+    monkeypatch.setattr(Launch, "__init__", noting)
+    return seen

@@ -24,7 +24,7 @@ from poolsmith.kernels.layout import Layout
 
 _MOST_WINDOWS = 9  # that hold one cell; with more, a scatter does less work
 _MOST_TAPS = 36
-_LONGEST_STRIDE = 4
+_LONGEST_STRIDE = 4  # twice that along a lone axis
 _STAGED_BYTES = 8 << 10
 _MOST_STAGED_BYTES = 4 << 20
 _TASK_CELLS = 1 << 15
@@ -78,7 +78,8 @@ def bind_gather(
 
 def are_short(windows: Sequence[Windows]) -> bool:
     """Whether windows are short and undilated, and each holds a cell."""
-    short = [w for w in windows if isinstance(w, Sliding) and w.stride <= _LONGEST_STRIDE]
+    longest = _LONGEST_STRIDE << (len(windows) == 1)
+    short = [w for w in windows if isinstance(w, Sliding) and w.stride <= longest]
     return (
         len(short) == len(windows) > 0
         and all(w.dilation == 1 and 0 <= w.before < w.kernel and w.after < w.kernel for w in short)
