@@ -14,6 +14,7 @@ import poolsmith as ps
 from tests.files.test_maps import NORTH_UP, raster
 
 RAMP = np.arange(2 * 32 * 48).reshape(2, 32, 48) % 199 + 1
+UNPLACED = pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
 
 
 def read(name, **options):
@@ -24,6 +25,14 @@ def read(name, **options):
 def assert_is(found, wanted):
     np.testing.assert_array_equal(np.ma.getmaskarray(found), np.ma.getmaskarray(wanted))
     np.testing.assert_array_equal(np.ma.filled(found, 0), np.ma.filled(wanted, 0))
+
+
+def declare_nodata(name, values):
+    bands = (
+        f'<PAMRasterBand band="{band}"><NoDataValue>{value}</NoDataValue></PAMRasterBand>'
+        for band, value in values.items()
+    )
+    Path(f"{name}.aux.xml").write_text(f"<PAMDataset>{''.join(bands)}</PAMDataset>")
 
 
 def with_own_masks():
@@ -59,10 +68,7 @@ def test_the_largest_integer_as_nodata(run, dtype):
     x, top = RAMP.astype(dtype), np.iinfo(dtype).max
     x[:, :3] = top
     raster(x).close()
-    bands = (
-        f'<PAMRasterBand band="{n}"><NoDataValue>{top}</NoDataValue></PAMRasterBand>' for n in "12"
-    )
-    Path("x.tif.aux.xml").write_text(f"<PAMDataset>{''.join(bands)}</PAMDataset>")
+    declare_nodata("x.tif", {1: top, 2: top})
     run("max_pool(2)", "x.tif -o y.tif")
     assert_is(read("y.tif"), ps.max_pool(np.ma.array(x, mask=x == top), 2, layout="CHW"))
 
@@ -131,7 +137,55 @@ def test_gaps_in_one_band_of_a_picture(run, output):
         np.testing.assert_array_equal(read(name).mask, x[:, ::step, ::step] == 0)
 
 
-@pytest.mark.filterwarnings("ignore::rasterio.errors.NotGeoreferencedWarning")
+@UNPLACED
+@pytest.mark.parametrize("output", ["y.png", "y.jpg", "y.tif"])
+@pytest.mark.parametrize("values", [{1: 7, 2: 9, 3: 11}, {2: 9}, {1: 7}])
+def test_a_picture_whose_bands_declare_their_own_nodata(run, values, output):
+    x = (np.arange(3 * 16 * 24).reshape(3, 16, 24) // 8 % 3 * 2 + 7).astype("u1")
+    x[:, 1::2, 1] = 200
+    Image.fromarray(np.moveaxis(x, 0, -1)).save("x.png")
+    declare_nodata("x.png", values)
+    wanted = ps.avg_pool(read("x.png"), 2, layout="CHW")
+    assert wanted.mask.any()
+    run("avg_pool(2)", f"x.png -o {output}")
+    np.testing.assert_array_equal(read(output).mask, wanted.mask)
+    if output != "y.jpg":
+        assert_is(read(output), wanted)
+    run("max_pool(2)", f"{output} -o {'z.tif' if output == 'y.tif' else 'z.png'}")
+    z = read("z.tif" if output == "y.tif" else "z.png")
+    np.testing.assert_array_equal(z.mask, ps.max_pool(wanted, 2, layout="CHW").mask)
+
+
+@UNPLACED
+def test_nodata_beside_a_picture_with_an_alpha(run):
+    x = np.full((4, 4, 4), 255, "u1")
+    x[:, ::2, :3], x[:, 1::2, :3] = 9, 100
+    Image.fromarray(x).save("x.png")
+    declare_nodata("x.png", dict.fromkeys(range(1, 5), 9))
+    run("avg_pool(2)", "x.png -o y.png")
+    assert (np.asarray(Image.open("y.png")) == [100, 100, 100, 255]).all()
+
+
+@UNPLACED
+def test_a_mask_beside_an_alpha_in_every_level(run):
+    gaps = np.arange(48) < np.full((32, 1), 8)
+    Image.new("RGBA", (48, 32), (10, 20, 30, 255)).save("x.png")
+    with raster(~gaps[None] * np.uint8(255), "x.png.msk", crs=None, transform=None) as file:
+        file.update_tags(**{f"INTERNAL_MASK_FLAGS_{n}": 2 for n in "1234"})
+    run(None, "x.png -o y.tif --levels 2")
+    np.testing.assert_array_equal(read("y.tif").mask[0], gaps)
+    np.testing.assert_array_equal(read("y.tif", overview_level=0).mask[0], gaps[::2, ::2])
+
+
+def test_masks_for_each_band_in_a_pyramid_and_raw(run):
+    x = with_own_masks()
+    run(None, "x.tif -o y.tif --levels 2 --method max")
+    assert_is(read("y.tif", overview_level=0), ps.max_pool(x, 2, layout="CHW"))
+    run("max_pool(2)", "x.tif -o z.tif --raw")
+    assert_is(read("z.tif"), ps.max_pool(x.data, 2, layout="CHW"))
+
+
+@UNPLACED
 def test_a_masked_picture_with_no_place_keeps_its_type(run):
     x = np.ma.array(RAMP[:1].astype("u1"), mask=RAMP[:1] < 90)
     Image.fromarray(x.data[0]).save("x.png")

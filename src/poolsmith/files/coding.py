@@ -141,7 +141,7 @@ def chosen(
     `declares` says that the output can name a missing value, and `idle` that an axis is not pooled.
     """
     dtype, result = operation.dtype, operation.result_type
-    alpha = meaning.alpha_axis
+    alpha = None if meaning.masked_by_band else meaning.alpha_axis
     if alpha is not None and not (idle(alpha) and dtype.name in ("uint8", "uint16")):
         alpha = None  # writers of other types mark any fourth band as an alpha
     values = [value for value in meaning.missing if not math.isnan(value)]

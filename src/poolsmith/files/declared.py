@@ -11,6 +11,7 @@ import numpy as np
 
 from poolsmith.api import conventions, effects
 from poolsmith.api.effects import Effect
+from poolsmith.api.marking import wider
 from poolsmith.core.boxes import Box
 from poolsmith.core.dtypes import Array, DType, finite_range, held_by
 from poolsmith.core.errors import PoolingError
@@ -34,15 +35,21 @@ def with_possible_missing(stored: Stored, path: Path) -> Stored:
     return replace(stored, meaning=replace(stored.meaning, missing=missing), notes=tuple(notes))
 
 
-def mask_as_missing(stored: Stored, dtype: DType) -> Stored:
+def mask_as_missing(stored: Stored) -> Stored:
     """For a format without masks: the file in a type that has a value to spare, if it needs one."""
     if stored.meaning.missing:
         dtype, blank = stored.dtype, stored.meaning.missing[0]
     else:
+        dtype = wider(stored.dtype)
         blank = effects.unused_value(dtype, max(map(abs, finite_range(stored.dtype))))
-    meaning = replace(stored.meaning, masked=False, missing=stored.meaning.missing or (blank,))
+    meaning = replace(stored.meaning, masked=False, masked_by_band=False)
+    meaning = replace(meaning, missing=meaning.missing or (blank,))
     read = partial(_read_filled, stored.read, dtype, blank)
     return replace(stored, dtype=dtype, read=read, meaning=meaning)
+
+
+def mask_as_alpha(stored: Stored) -> Stored:
+    return replace(stored, read=partial(_read_filled, stored.read, stored.dtype, 0))
 
 
 def _read_filled(read: BoxReader, dtype: DType, blank: float, box: Box) -> Array:

@@ -95,6 +95,8 @@ class Meaning:
     """The values that mark a cell as missing. NaN comes last."""
     masked: bool = False
     """Whether its blocks are masked arrays, which hide more cells than those."""
+    masked_by_band: bool = False
+    """Whether each band has gaps of its own, which a GeoTIFF's one mask cannot say."""
     packing: tuple[tuple[float, float], ...] = ()
     """The scale and offset that turn stored numbers into values: for all bands, or for each."""
     attributes: Mapping[str, Any] = field(default_factory=dict)

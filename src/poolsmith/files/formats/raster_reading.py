@@ -12,11 +12,9 @@ from typing import Any
 
 import numpy as np
 
-from poolsmith.api.marking import wider
 from poolsmith.core.boxes import Box
 from poolsmith.core.dtypes import Array, DType, finite_range, held_by, is_float
 from poolsmith.core.errors import PoolingError, import_extra
-from poolsmith.files import declared
 from poolsmith.files.arrays import BoxReader, Stored, cannot, require_in_sight
 from poolsmith.files.formats import shown
 from poolsmith.files.meaning import Band, Colour, Dimension, Meaning, TiffStyle
@@ -90,20 +88,28 @@ def with_sidecars(stored: Stored, path: Path) -> Stored:
         lengths = dict(zip(meaning.codes, stored.shape, strict=True))
         if (lengths.get("Y"), lengths.get("X")) != file.shape:
             return stored
-        flags, samples = [flag.name for flag in file.mask_flag_enums[0]], lengths.get("S", 1)
-        by_band = not flags and samples == file.count > 1
-        masked = flags in ([], ["per_dataset"])
-        # A PNG's transparent colour has become an alpha already.
-        if not meaning.missing and meaning.alpha_axis is None:
-            nodata = _nodata(file, stored.dtype)
-            if nodata is not None and samples > file.count:  # an entry of an expanded palette
-                masked, nodata = True, None
-            meaning = replace(meaning, missing=() if nodata is None else (nodata,))
-    if not masked:
+        # Its samples outnumber the bands if it had a palette, or a transparent colour.
+        is_expanded = lengths.get("S", 1) > file.count
+        nodata = None if is_expanded else _nodata(file, stored.dtype)
+        if not meaning.missing and nodata is not None:
+            meaning = replace(meaning, missing=(nodata,))
+        has_become_alpha = is_expanded and meaning.alpha_axis is not None
+        if not (has_become_alpha and rasterio.enums.MaskFlags.nodata in file.mask_flag_enums[0]):
+            meaning = _with_masks(meaning, file)
+        by_band = meaning.masked_by_band and lengths.get("S") == file.count
+    if not meaning.masked:
         return replace(stored, meaning=meaning)
     read = partial(_read_masked, stored.read, path.absolute(), meaning.codes, by_band)
-    stored = replace(stored, read=read, meaning=replace(meaning, masked=True))
-    return declared.mask_as_missing(stored, wider(stored.dtype)) if by_band else stored
+    return replace(stored, read=read, meaning=replace(meaning, masked_by_band=by_band))
+
+
+def _with_masks(meaning: Meaning, file: Any) -> Meaning:
+    """An alpha band is read as a band. Any other mask says more than one value could."""
+    flags = [{flag.name for flag in band} for band in file.mask_flag_enums]
+    hiding = [band for band in flags if not band & {"all_valid", "alpha"}]
+    masked = any(band != {"nodata"} or not meaning.missing for band in hiding)
+    is_shared = file.count == 1 or all("per_dataset" in band for band in flags)
+    return replace(meaning, masked=masked, masked_by_band=masked and not is_shared)
 
 
 def _read_masked(read: BoxReader, path: Path, codes: str, by_band: bool, box: Box) -> Array:
@@ -124,18 +130,13 @@ def open_raster(path: Path, page: int = 0, bands_last: bool = True) -> Stored:
         if len(set(file.dtypes)) != 1 or file.dtypes[0].startswith("complex"):
             raise ValueError(f"its bands are {', '.join(file.dtypes)}: they need one real type")
         dtype, bands = np.dtype(file.dtypes[0]), (file.count,) * (file.count > 1)
-        flags = [{flag.name for flag in band} for band in file.mask_flag_enums]
         nodata = _nodata(file, dtype)
-        # An alpha band is read as a band. Any other mask says more than one value could.
-        masked = any(not band & {"all_valid", "alpha"} for band in flags) and (
-            nodata is None or any(band != {"nodata"} for band in flags)
-        )
+        missing = () if nodata is None else (nodata,)
+        meaning = _with_masks(replace(_meaning(file), missing=missing), file)
+        masked = meaning.masked
         is_vague = nodata is not None and is_float(dtype) and not math.isnan(nodata)
         reader = _Reader(
             path, path.absolute(), address, driver, masked, nodata if is_vague else None
-        )
-        meaning = replace(
-            _meaning(file), masked=masked, missing=() if nodata is None else (nodata,)
         )
         chunk = (*file.block_shapes[0], *bands)
         stored = Stored((*file.shape, *bands), dtype, reader, meaning, chunk, picture=True)
@@ -144,9 +145,6 @@ def open_raster(path: Path, page: int = 0, bands_last: bool = True) -> Stored:
     stored = replace(
         stored, fastest_first=(1, 0, 2) if bands else (), address=None if masked else address
     )
-    if masked and nodata is None and not all("per_dataset" in band for band in flags):
-        # Each band has gaps of its own, which a GeoTIFF's one mask cannot say.
-        stored = declared.mask_as_missing(stored, wider(dtype))
     stored = replace(stored, shown=shown.of_palette(stored))
     return stored if bands_last or not bands else stored.transposed([2, 0, 1])
 

@@ -6,7 +6,6 @@ from itertools import pairwise
 from pathlib import Path
 
 from poolsmith.api import effects
-from poolsmith.api.marking import wider
 from poolsmith.core import checks
 from poolsmith.core.dtypes import held_by, is_bfloat16
 from poolsmith.files import coding, declared
@@ -48,6 +47,8 @@ def recipe_of(
     code = coding.Coding(pool.dtype, pool.dtype)
     if not job.raw:
         code = coding.chosen(template, pool, source.meaning, declares=True, idle=lambda _: True)
+    if source.meaning.masked and code.samples is not None:  # as in the levels below it
+        source = declared.mask_as_alpha(source)
     effect = effects.effect_of(template, pool)
     meaning = declared.after(effect, method, source.meaning, path, job.raw)
     meaning = replace(code.meaning_after(meaning), labels=method == "mode" or meaning.labels)
@@ -74,6 +75,7 @@ def _opened(job: PyramidJob, path: Path, for_map: bool) -> Stored:
     if job.nodata is not None:
         missing = (held_by(spec_of(path, source).dtype, "--nodata", job.nodata),)
         source = replace(source, meaning=replace(source.meaning, missing=missing))
-    if source.meaning.masked and not job.raw and (source.meaning.missing or not for_map):
-        source = declared.mask_as_missing(source, wider(source.dtype))
+    needs_value = source.meaning.missing or source.meaning.masked_by_band or not for_map
+    if source.meaning.masked and needs_value and not job.raw:
+        source = declared.mask_as_missing(source)
     return source

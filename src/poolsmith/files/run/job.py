@@ -12,7 +12,6 @@ import numpy as np
 from rich.console import Console
 
 from poolsmith.api import effects, labelled
-from poolsmith.api.marking import wider
 from poolsmith.api.operator import Operator, definition_of, describe_forward
 from poolsmith.core.boxes import whole_box
 from poolsmith.core.dtypes import Shape, element_type
@@ -185,8 +184,10 @@ def _opened(job: FileJob, output: Output) -> tuple[Stored, list[Stored]]:
     if first.shown and not job.raw and _pools_what_is_shown(definition, first, output):
         first = first.shown
     held = output.held(first)
-    if first.meaning.masked and not job.raw and "mask" not in held and "missing value" in held:
-        first = declared.mask_as_missing(first, wider(first.dtype))
+    needs_value = "mask" not in held and "missing value" in held
+    needs_value |= first.meaning.masked_by_band and output.kind(first) is not Kind.PICTURE
+    if first.meaning.masked and needs_value and not job.raw:
+        first = declared.mask_as_missing(first)
     return first, rest
 
 
