@@ -10,6 +10,7 @@ from poolsmith.core.dtypes import is_float
 from poolsmith.core.operations import Gradient
 from poolsmith.kernels.cpu.runtime import launch
 from tests.kernels.cases import (
+    assert_matches_reference,
     assert_same,
     pick,
     random_values,
@@ -181,3 +182,21 @@ def test_gradients_of_a_signal_with_a_wide_stride(seed, vary):
     (wanted,) = reference.run(Gradient(describe(op, shape, x.dtype)), x, grad)
     found = op.backward(fenced(grad, True), x, out=fenced(np.zeros_like(x), True))
     np.testing.assert_allclose(found, wanted, 1e-5, 1e-6)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_long_windows_over_a_few_vectors_of_channels(seed, vary, monkeypatch):
+    """Once its size is known, a pixel's channels are merged in one pass, to the same bits."""
+    vary(seed)
+    rng, name = np.random.default_rng(seed), ("avg", "max", "avg")[seed % 3]
+    dtype = np.dtype(("float32", "uint8", "float32", "float64")[seed % 4])
+    shape = (1, *pick(rng, (9, 290), (140, 11), (30, 30)), pick(rng, 17, 24, 33, 40))
+    x = random_values(rng, shape, dtype)
+    skips = is_float(dtype) and seed % 3 == 2
+    x = fenced(x if skips else np.nan_to_num(x, posinf=1, neginf=1), True)
+    count, found = pick(rng, (1, 1), (2, 2)), []
+    op = ps.operator("array", f"adaptive_{name}_pool", count, layout="NHWC", skipna=skips)
+    for when in ("never", "always"):
+        monkeypatch.setattr(launch, "SPECIALISE", when)
+        found += assert_matches_reference(describe(op, shape, dtype), [x], name == "max")
+    np.testing.assert_array_equal(*found)

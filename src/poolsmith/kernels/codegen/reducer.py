@@ -33,7 +33,7 @@ from poolsmith.kernels.codegen.vector import (
 )
 
 _FLOAT16_INFINITY, _FLOAT16_NANS = 0x7C00, 0x3FF
-_BLOCK = 64  # terms added in a row before a float sum moves on to a wider total
+SUM_BLOCK = 64  # terms added in a row before a float sum moves on to a wider total
 
 
 class Reducer:
@@ -165,8 +165,12 @@ class Reducer:
         term: Callable[[Int], State],
         short: bool = False,
         unroll: int = 1,
+        states: int = 1,
     ) -> State:
-        """Merge `term(t)` for t from begin to end. A long float sum is added up in blocks."""
+        """Merge `term(t)` for t from begin to end. A long float sum is added up in blocks.
+
+        A term may be several `states`, one after the other.
+        """
         code = self.code
 
         def run(start: Int, stop: Int, partial: State) -> State:
@@ -174,19 +178,21 @@ class Reducer:
                 start, stop, partial, lambda t, so_far: self.merge(so_far, term(t)), unroll=unroll
             )
 
-        partial = self.identity(lanes)
+        def totals_as(kind: Kind, state: State) -> State:
+            return tuple(v if n % len(self.kinds) else v.cast(kind) for n, v in enumerate(state))
+
+        partial = self.identity(lanes) * states
         if short or not (self.reduction.sums and self._is_float):
             return run(begin, end, partial)
-        rest = begin + larger(end - begin - 1, 0) // _BLOCK * _BLOCK
+        rest = begin + larger(end - begin - 1, 0) // SUM_BLOCK * SUM_BLOCK
 
         def add_block(start: Int, wide: State) -> State:
-            total, *tally = run(start, start + _BLOCK, partial)
-            return self.merge(wide, (total.cast(F64), *tally))
+            return self.merge(wide, totals_as(F64, run(start, start + SUM_BLOCK, partial)))
 
         def blocks() -> State:
-            zeros = (code.value(0, F64, lanes), *partial[1:])
-            wide, *tally = code.fold(begin, rest, zeros, add_block, _BLOCK)
-            return (wide.cast(self.arithmetic.total), *tally)
+            zeros = (code.value(0, F64, lanes), *partial[1 : len(self.kinds)]) * states
+            wide = code.fold(begin, rest, zeros, add_block, SUM_BLOCK)
+            return totals_as(self.arithmetic.total, wide)
 
         return run(rest, end, code.branch(rest > begin, blocks, lambda: partial, likely=False))
 

@@ -4,9 +4,11 @@ import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Generic, TypeVar
 
 from poolsmith.kernels.codegen.code import State
+from poolsmith.kernels.codegen.reducer import SUM_BLOCK
 from poolsmith.kernels.codegen.vector import Int, Value, every
 from poolsmith.kernels.cpu.separable.geometry import Run
 from poolsmith.kernels.cpu.separable.rows import Readable, RowReader, Tile, Writable
@@ -115,24 +117,32 @@ class Pass(Generic[_Stage]):
         )
 
     def _clipped_reader(self, at: Sequence[Int]) -> RowReader:
+        merge = self.merger(at)
+        return lambda position, lanes, count=None: merge([position], lanes, count)
+
+    def merger(self, at: Sequence[Int]) -> Callable[[Sequence[Int], int, "Int | None"], State]:
+        """Merges the vectors at several positions, in one pass down the window at `at`."""
         tile, reducer = self.tile, self.tile.reducer
         windows = [(number, tile.axes[number].window(at[number])) for number in self.outer]
 
         def merged(
-            row: Sequence[Int], depth: int, load: Callable[[RowReader], State], lanes: int
+            row: Sequence[Int], depth: int, places: Sequence[Int], lanes: int, count: "Int | None"
         ) -> State:
             if depth == len(windows):
-                return load(self.source.reader(row))
+                read = self.source.reader(row)
+                return sum((read(place, lanes, count) for place in places), ())
             number, window = windows[depth]
-            form = tile.axes[number].form
+            form, extent = tile.axes[number].form, tile.axes[number].extent
 
             def term(tap: Int) -> State:
                 moved = [*row[:number], window.origin + tap * form.dilation, *row[number + 1 :]]
-                return reducer.at_tap(merged(moved, depth + 1, load, lanes), tap, form.key_shift)
+                state = merged(moved, depth + 1, places, lanes, count)
+                return reducer.at_tap(state, tap, form.key_shift)
 
             short = 0 < form.kernel <= SHORT_SUM
-            return reducer.over(window.begin, window.end, lanes, term, short, tile.tuning.few_taps)
+            if all(isinstance(n, int) for n in (extent.start, extent.stop, extent.scale)):
+                short |= ((extent.stop - extent.start) // extent.scale < SUM_BLOCK) is True
+            unroll = max(tile.tuning.few_taps // len(places), 1)
+            return reducer.over(window.begin, window.end, lanes, term, short, unroll, len(places))
 
-        return lambda position, lanes, count=None: merged(
-            at, 0, lambda read: read(position, lanes, count), lanes
-        )
+        return partial(merged, at, 0)

@@ -3,11 +3,9 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Self
 
 from poolsmith.core.windows import ceil_div
-from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.vector import Int
 from poolsmith.kernels.cpu.separable.dimensions import Dim
 from poolsmith.kernels.cpu.separable.passes import Pass
@@ -15,8 +13,6 @@ from poolsmith.kernels.cpu.separable.rows import RowReader, RowWriter
 from poolsmith.kernels.cpu.separable.sizes import Form
 from poolsmith.kernels.cpu.separable.stage import Room, Stage, power_of_two
 from poolsmith.kernels.cpu.tuning import Tuning
-
-_UNBLOCKED_SUM = 64  # terms that `Reducer.over` adds in one run
 
 
 @dataclass(frozen=True)
@@ -78,35 +74,21 @@ def _merge_rows(step: Pass[DownPlain]) -> None:
 
 
 def _fits_registers(step: Pass[DownPlain], length: Int) -> bool:
-    """Whether a row is known to be a few vectors, under short windows that are read in a loop."""
+    """Whether a row is known to be a few vectors, under windows that are read in a loop."""
     tile, lanes = step.tile, step.stage.pixels
-    if not isinstance(length, int) or step.stage.narrow or len(step.outer) != 1:
+    if not isinstance(length, int) or step.stage.narrow or not step.outer:
         return False
-    axis, machine = tile.axes[step.outer[0]], tile.code.machine
-    taps = (axis.extent.stop - axis.extent.start) // axis.extent.scale + 1
+    machine = tile.code.machine
     vectors = ceil_div(length, lanes) * len(tile.reducer.kinds)
-    plain = not axis.form.kernel and tile.recipe.arithmetic.key is None
-    return (
-        plain
-        and (taps <= _UNBLOCKED_SUM) is True
-        and vectors <= machine.registers - tile.tuning.spare_registers
-    )
+    in_loops = not all(tile.axes[number].form.kernel for number in step.outer)
+    plain = in_loops and tile.recipe.arithmetic.key is None
+    return plain and vectors <= machine.registers - tile.tuning.spare_registers
 
 
 def _whole_rows(step: Pass[DownPlain], starts: Sequence[Int]) -> None:
     """One pass down each window, in memory order."""
-    tile, lanes, (number,) = step.tile, step.stage.pixels, step.outer
-    axis, blank = tile.axes[number], tile.reducer.identity(lanes)
-
-    def with_row(at: Sequence[Int], origin: Int, tap: Int, so_far: State) -> State:
-        read = step.source.reader(
-            [*at[:number], origin + tap * axis.form.dilation, *at[number + 1 :]]
-        )
-        return tile.reducer.merge(so_far, sum((read(start, lanes) for start in starts), ()))
-
+    fields = len(step.tile.reducer.kinds)
     for at in step.rows():
-        window, write = axis.window(at[number]), step.sink.writer(at)
-        add = partial(with_row, at, window.origin)
-        row = tile.code.fold(window.begin, window.end, blank * len(starts), add)
-        for first, start in zip(range(0, len(row), len(blank)), starts, strict=True):
-            write(start, row[first : first + len(blank)])
+        write, row = step.sink.writer(at), step.merger(at)(starts, step.stage.pixels, None)
+        for first, start in zip(range(0, len(row), fields), starts, strict=True):
+            write(start, row[first : first + fields])
