@@ -111,6 +111,15 @@ def test_gradients(make, seed, vary):
     assert_matches_reference(*gradient_over(rng, make(rng)))
 
 
+@pytest.mark.parametrize("seed", range(8))
+def test_a_gradient_in_another_order_than_the_input(seed, vary):
+    vary(seed)
+    rng = np.random.default_rng(seed)
+    gradient, (x, grad, *indices), exact = gradient_over(rng, abutting_windows(rng))
+    for other in (np.asfortranarray(grad), np.broadcast_to(grad.flat[0], grad.shape)):
+        assert_matches_reference(gradient, [x, other, *indices], exact)
+
+
 def run_cold_and_hot(seeds):
     """Between forbidden pages, so it needs a process of its own."""
     launch.KEPT_SCRATCH = 0

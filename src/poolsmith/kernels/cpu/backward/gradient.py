@@ -31,12 +31,27 @@ _Phase = tuple[slice, slice, Windows]
 
 
 def bind_gradient(gradient: Gradient, layouts: Sequence[Layout]) -> BoundKernel:
-    pool = gradient.pool
-    if not layouts[1].nbytes:
+    pool, (_, grad, *_, out) = gradient.pool, layouts
+    if not grad.nbytes:
         return lambda *arrays: arrays[-1].fill(0)
+    if 2 * grad.nbytes <= out.nbytes and not grad.is_packed(out.order()):
+        return _bind_repacked(gradient, layouts)
     if pool.limits is not None or any(windows.empty() for windows in pool.windows):
         return _bind_blocked(pool, layouts)
     return _bind_free(pool, layouts)
+
+
+def _bind_repacked(gradient: Gradient, layouts: Sequence[Layout]) -> BoundKernel:
+    """A copy in the result's order costs less than reading each value apart, for many cells."""
+    x, grad, *others = layouts
+    packed = Layout.packed(grad.shape, grad.dtype, others[-1].order())
+    rest, new = bind_gradient(gradient, [x, packed, *others]), allocator(packed)
+
+    def step(x_array: Array, grad_array: Array, *arrays: Array) -> None:
+        np.copyto(copy := new(), grad_array)
+        rest(x_array, copy, *arrays)
+
+    return step
 
 
 def _bind_free(pool: Pool, layouts: Sequence[Layout]) -> BoundKernel:
