@@ -252,3 +252,15 @@ def test_nodata_beside_a_declared_missing_value():
     x = xr.DataArray(np.int16([9, 1, 7, 2, 9, 7]), dims="x", attrs={"_FillValue": 9})
     y = ps.max_pool(x, 2, axis="x", nodata=7)
     assert (y.values.tolist(), y.attrs["_FillValue"]) == ([1, 2, 7], 7)
+
+
+@UNPLACED
+@pytest.mark.parametrize("output", ["y.png", "y.tif"])
+@pytest.mark.parametrize("name", ["x.png", "x.tif"])
+@pytest.mark.parametrize("bands", ["1234", "123"])
+def test_transparent_pixels_beside_nodata_do_not_bleed(run, bands, name, output):
+    block = [[[9, 9, 9, 255], [250, 0, 0, 0]], [[100, 100, 100, 255], [100, 100, 100, 255]]]
+    Image.fromarray(np.tile(np.uint8(block), (2, 2, 1))).save(name)
+    declare_nodata(name, dict.fromkeys(bands, 9))
+    run("avg_pool(2)", f"{name} -o {output}")
+    assert (np.moveaxis(read(output).filled(0), 0, -1) == [100, 100, 100, 255]).all()

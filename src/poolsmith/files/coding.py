@@ -141,7 +141,7 @@ def chosen(
     `declares` says that the output can name a missing value, and `idle` that an axis is not pooled.
     """
     dtype, result = operation.dtype, operation.result_type
-    alpha = None if meaning.masked_by_band else meaning.alpha_axis
+    alpha = None if meaning.masked_by_band else meaning.alpha_axis  # those masks include it
     if alpha is not None and not (idle(alpha) and dtype.name in ("uint8", "uint16")):
         alpha = None  # writers of other types mark any fourth band as an alpha
     values = [value for value in meaning.missing if not math.isnan(value)]
@@ -152,7 +152,8 @@ def chosen(
             return Coding(dtype, result)
         effect = effects.effect_of(definition, operation)
         return Declaring(dtype, result, blank=effects.spare_value(effect, dtype, result, values[0]))
-    alpha = alpha if meaning.is_raster else None  # to GDAL, an alpha of 0 is a mask
+    # An alpha of 0 is a mask to GDAL, and wherever missing values keep it from being a weight.
+    alpha = alpha if meaning.is_raster or meaning.missing else None
     hides = meaning.masked or alpha is not None
     marking = Marking.of(operation)
     masking = partial(

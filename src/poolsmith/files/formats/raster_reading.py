@@ -75,7 +75,7 @@ class _Reader:
         ):
             cells = file.read(indexes, window=window)
             if self.masked:
-                cells = np.ma.MaskedArray(cells, file.read_masks(indexes, window=window) == 0)
+                cells = np.ma.MaskedArray(cells, _gaps(file, indexes, window))
             elif self.nodata is not None:
                 np.copyto(cells, self.nodata, where=file.read_masks(indexes, window=window) == 0)
         return cells.transpose(1, 2, 0) if bands else cells  # type: ignore[no-any-return]
@@ -108,18 +108,31 @@ def _with_masks(meaning: Meaning, file: Any) -> Meaning:
     flags = [{flag.name for flag in band} for band in file.mask_flag_enums]
     hiding = [band for band in flags if not band & {"all_valid", "alpha"}]
     masked = any(band != {"nodata"} or not meaning.missing for band in hiding)
-    is_shared = file.count == 1 or all("per_dataset" in band for band in flags)
-    return replace(meaning, masked=masked, masked_by_band=masked and not is_shared)
+    return replace(meaning, masked=masked, masked_by_band=masked and not _shares_a_mask(file))
+
+
+def _shares_a_mask(file: Any) -> bool:
+    shared = ("per_dataset" in [flag.name for flag in band] for band in file.mask_flag_enums)
+    return file.count == 1 or all(shared)
+
+
+def _gaps(file: Any, bands: int | list[int], window: Any) -> Array:
+    """Of a masked file. Where each band has its own, they take in the transparent pixels."""
+    gaps: Array = file.read_masks(bands, window=window) == 0
+    has_alpha = file.colorinterp[-1].name == "alpha" and file.dtypes[-1] in ("uint8", "uint16")
+    if has_alpha and not _shares_a_mask(file):
+        gaps |= file.read(file.count, window=window) == 0
+    return gaps
 
 
 def _read_masked(read: BoxReader, path: Path, codes: str, by_band: bool, box: Box) -> Array:
     cells, runs = read(box), dict(zip(codes, box, strict=True))
     bands = [band + 1 for band in runs["S"]] if by_band else [1]
     with gdal("read", path) as rasterio, rasterio.open(path) as file:
-        valid = file.read_masks(bands, window=tuple((runs[c].start, runs[c].stop) for c in "YX"))
-    lengths = dict(zip("SYX", valid.shape, strict=True))
-    valid = valid.transpose(np.argsort([codes.find(code) for code in "SYX"]))
-    gaps = valid.reshape([lengths.get(code, 1) for code in codes]) == 0
+        gaps = _gaps(file, bands, tuple((runs[c].start, runs[c].stop) for c in "YX"))
+    lengths = dict(zip("SYX", gaps.shape, strict=True))
+    gaps = gaps.transpose(np.argsort([codes.find(code) for code in "SYX"]))
+    gaps = gaps.reshape([lengths.get(code, 1) for code in codes])
     return np.ma.MaskedArray(cells, np.broadcast_to(gaps, cells.shape))
 
 
