@@ -42,13 +42,14 @@ def mask_as_missing(stored: Stored) -> Stored:
     else:
         dtype = wider(stored.dtype)
         blank = effects.unused_value(dtype, max(map(abs, finite_range(stored.dtype))))
-    meaning = replace(stored.meaning, masked=False, masked_by_band=False)
-    meaning = replace(meaning, missing=meaning.missing or (blank,))
+    missing = stored.meaning.missing or (blank,)
+    meaning = replace(stored.meaning, missing=missing, masked=False, masked_by_band=False)
     read = partial(_read_filled, stored.read, dtype, blank)
     return replace(stored, dtype=dtype, read=read, meaning=meaning)
 
 
 def mask_as_alpha(stored: Stored) -> Stored:
+    """A file with an alpha, whose masked pixels are read as transparent."""
     return replace(stored, read=partial(_read_filled, stored.read, stored.dtype, 0))
 
 
