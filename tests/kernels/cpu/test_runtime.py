@@ -103,7 +103,8 @@ def test_many_python_threads_at_once():
 
 def test_the_gil_is_released():
     x = np.zeros((8000, 8000), np.uint8)
-    op, ticks, calling = ps.parse("max_pool(9, 9)"), [], threading.Event()
+    op = ps.parse("max_pool(99, 1)")  # long enough for the system to give the other thread a core
+    ticks, calling = [], threading.Event()
     op(x[:100])
     out = op(x)
     op(x, out=out)
