@@ -34,7 +34,7 @@ def test_a_shortcut_serves_only_the_call_that_it_was_made_for():
         np.testing.assert_array_equal(twin(x), op(x))
 
 
-def test_a_call_that_could_be_shared_takes_its_shortcut_only_on_one_thread():
+def test_a_call_that_could_be_shared_takes_its_shortcut_with_the_threads_of_the_moment():
     op, x = ps.parse("max_pool(3, 1, 1)"), np.ones((1, 64, 40, 40), "float32")
     launched = {}
     for count in (1, 2):
@@ -46,10 +46,14 @@ def test_a_call_that_could_be_shared_takes_its_shortcut_only_on_one_thread():
                 op(x)
             sys.setprofile(None)
     assert "_Team.launcher" in launched[2]
-    assert launched[1].count("Launch.__call__") < launched[2].count("Launch.__call__")
-    x[0, 9, 9, 9] = np.nan
-    with kernels.threading_as(1):
-        assert [np.isnan(op(x)).sum() for _ in range(3)] == [9] * 3
+    assert "Launch.__call__" not in launched[1] + launched[2]
+    for count, channel in ((1, 9), (2, 9), (2, 60), (40, 60)):
+        with kernels.threading_as(count):
+            clean = [op(x) for _ in range(40)][-1]
+            x[0, channel, 9, 9] = np.nan
+            assert [np.isnan(op(x)).sum() for _ in range(3)] == [9] * 3
+            x[0, channel, 9, 9] = 1
+        assert (clean == 1).all()
 
 
 def test_a_shortcut_runs_no_python_but_the_allocation_and_leaks_nothing():

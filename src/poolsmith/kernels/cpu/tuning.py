@@ -21,6 +21,9 @@ class Tuning:
     """Rows in pieces stream badly, which costs more than a ring in the level-2 cache."""
     tile_cells: int = 1 << 15
     """Input of one tile, where scratch does not limit it: small enough to share among threads."""
+    even_tasks: int = 32
+    least_tile_cells: int = 1 << 13
+    """Threads end together if there are so many tasks, so planes are shared out down to this."""
     shortest_row: int = 4096
     """Rows are not cut into pieces of fewer elements, which would not stream well."""
     streams: int = 4

@@ -96,7 +96,7 @@ class Launch:
     def shortcut(
         self, source: Layout, new_outputs: Callable[[Array], object], alone: bool
     ) -> Shortcut | None:
-        """A whole call in machine code, for a kernel with one input on one thread: see `Native`."""
+        """A whole call in machine code, for a kernel with one input: see `Native`."""
         shared = self._most_threads > 1
         if self._long_tasks or (shared and self._work.scratch_bytes > _LEAST_SCRATCH):
             return None
@@ -105,10 +105,10 @@ class Launch:
         terms = np.array(
             [self._work.tasks, tiny, alone, id(dtype), len(shape), *shape, *strides], np.int64
         )
-        call: Shortcut = partial(native().shortcut, (self, dtype), self._table, terms, new_outputs)
+        call = partial(native().shortcut, (self, dtype), self._table, terms, new_outputs)
         if not shared:
-            return call
-        return lambda x: (threads.choice.count or threads.get_num_threads()) == 1 and call(x)
+            return partial(call, 1, 0)
+        return lambda x: call(*self._team(threads.choice.launcher), x)
 
     def _team(self, lent: int | None) -> tuple[int, int]:
         """How many threads work, and their launcher."""

@@ -1,7 +1,7 @@
 """The machine code that all kernels share: the way in from Python, and the workers' loop.
 
-A kernel is a function of a *job*, which each of a call's threads runs once. It holds no address of
-this process, and neither does this module, so both can be kept on disk.
+A kernel is a function of a *job*: a stretch of tasks, which several threads may claim from. It
+holds no address of this process, and neither does this module, so both can be kept on disk.
 """
 
 import ctypes
@@ -15,7 +15,7 @@ from poolsmith.core.dtypes import Array
 from poolsmith.kernels import store
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.machine import Machine
-from poolsmith.kernels.codegen.vector import F32, I32, I64, Int, Value, larger, llvm_type, select
+from poolsmith.kernels.codegen.vector import F32, I32, I64, Int, Value, larger, llvm_type, select, smaller
 from poolsmith.kernels.cpu.runtime.cpython import builtin, c_function
 from poolsmith.kernels.cpu.runtime.host import DETECTED
 from poolsmith.kernels.cpu.runtime.loader import Loaded, llvm_lock, object_code
@@ -35,15 +35,20 @@ MOST_ARRAYS = 16
 
 # A launch's table, as byte offsets. The kernel's sizes come last, its scratch bytes first.
 KERNEL, CANCELLED, UNTIMED, SIZES = range(0, 32, 8)
-# A job, likewise. Threads claim the tasks from NEXT up to STOP. The arrays' addresses come last.
-TABLE, SCRATCH, CHUNK, NEXT, STOP, SLOT, STATUS, _FLOAT_MODE, ARRAYS = range(0, 72, 8)
+# A thread's job, likewise. It claims the tasks from the word at COUNTER up to STOP. The arrays'
+# addresses come last.
+TABLE, SCRATCH, CHUNK, COUNTER, STOP, STATUS, ARRAYS = range(0, 56, 8)
+_JOB_WORDS = ARRAYS // 8 + MOST_ARRAYS
+# What the threads of a call share. Each stretch's counter, on a line of its own, comes last.
+_ARRIVED, _CALLERS_JOB, _FIRST, _STRETCHES, _FLOAT_MODE = range(0, 40, 8)
+_COUNTERS, _MOST_STRETCHES = 3 * LINE, 32
 _TYPE_OFFSET = DATA_OFFSET - 8  # the last field of any object's header
-_CLAIMS_PER_THREAD = 8
+_CLAIMS_PER_STRETCH = 8
 _FLOAT_MODE_WORDS = 16  # room for any C library's fenv_t
 
 MAILBOX_BYTES = 128  # each worker's mailbox has cache lines of its own
-_BUSY, _WORK, _JOB = 0, 8, 16  # byte offsets in the team's first mailbox, which is the caller's
-_STATE, MAILBOX_LOCK, MAILBOX_SPINS = 0, 8, 16  # byte offsets in a worker's
+_BUSY = 0  # the byte offset in the team's first mailbox, which is the caller's
+_STATE, MAILBOX_LOCK, MAILBOX_SPINS, _WORK, _JOB = range(0, 40, 8)  # those in a worker's
 _IDLE, _ASLEEP, _OFFERED, _RUNNING = range(4)
 _INVALID_OPERATION, _ITS_TRAP_MASK = 1, 0x80  # in x86's MXCSR register
 _WHOLE_SYSTEM = 15  # the scope of an Arm barrier
@@ -71,8 +76,8 @@ class Native(NamedTuple):
     """`run(table, scratch, threads, launcher, first, stop, arrays)` does those tasks, and says
     whether the kernel reported. An array may be given as its address."""
     shortcut: Callable[..., Array | tuple[Array, ...] | Literal[False]]
-    """`shortcut(owner, table, terms, new_outputs, x)` fills `new_outputs(x)` on one thread, and
-    returns them. `terms` are the tasks, whether to keep the GIL, whether the outputs are one bare
+    """`shortcut(owner, table, terms, new_outputs, threads, launcher, x)` fills `new_outputs(x)`,
+    and returns them. `terms` are the tasks, whether to keep the GIL, whether the outputs are one bare
     array, and the address of the dtype, the rank, shape and strides that `x` must have. False
     leaves the call to Python: `x` is laid out otherwise, the call is due to be timed, or the kernel
     reported."""
@@ -124,7 +129,7 @@ def _module(machine: Machine) -> ir.Module:
     for name in _IMPORTS:
         ir.Function(module, ir.FunctionType(ir.VoidType(), []), name)
     serve, launch = Code(module, machine, "serve", 1), Code(module, machine, "launch", 4)
-    _emit_serve(serve, _address(serve, "team"))
+    _emit_serve(serve)
     _emit_launch(launch, _address(launch, "team"))
     spin = Code(module, machine, "spin", 1, returns=True)
     _emit_spin(spin, _address(spin, "team"))
@@ -148,10 +153,9 @@ def _arguments(code: Code, count: int) -> list[Value]:
     return [code.load(code.arguments[1] + 8 * number) for number in range(count)]
 
 
-def _new_job(code: Code, table: Value, scratch: Value, first: Int, stop: Value) -> Value:
-    job = code.stack(ARRAYS // 8 + MOST_ARRAYS)
-    fields = {TABLE: table, SCRATCH: scratch, NEXT: first, STOP: stop, CHUNK: stop - first}
-    for offset, word in (*fields.items(), (SLOT, 0), (STATUS, 0)):
+def _new_job(code: Code, table: Value, scratch: Value, stop: Value) -> Value:
+    job = code.stack(_JOB_WORDS)
+    for offset, word in {TABLE: table, SCRATCH: scratch, STOP: stop, STATUS: 0}.items():
         code.store(job + offset, word)
     return job
 
@@ -178,25 +182,46 @@ def _without_the_gil(code: Code, body: Callable[[], object]) -> None:
     _call(code, "PyEval_RestoreThread", released)
 
 
+def _stretch_start(first: Int, stop: Value, stretches: Value, number: Int) -> Value:
+    return (stop - first) * number // stretches + first
+
+
+def _do_tasks(code: Code, job: Value, first: Int, threads: Value, launcher: Value) -> None:
+    shared = (code.stack((_COUNTERS // LINE + _MOST_STRETCHES + 1) * LINE // 8) + LINE) & -LINE
+    stop, stretches = code.load(job + STOP), smaller(threads, _MOST_STRETCHES)
+
+    def alone() -> None:
+        code.store(shared, first)
+        code.store(job + COUNTER, shared)
+        code.store(job + CHUNK, stop - first)
+        _work(code, job)
+
+    def together() -> None:
+        code.store(job + CHUNK, larger((stop - first) // (threads * _CLAIMS_PER_STRETCH), 1))
+        fields = {_ARRIVED: 0, _CALLERS_JOB: job, _FIRST: first, _STRETCHES: stretches}
+        for offset, word in fields.items():
+            code.store(shared + offset, word)
+        _call(code, "fegetenv", shared + _FLOAT_MODE)
+        for number in code.loop(0, stretches):
+            start = _stretch_start(first, stop, stretches, number)
+            code.store(shared + _COUNTERS + number * LINE, start)
+        code.call(launcher, _address(code, "share"), shared, threads, 0)
+
+    code.branch(threads > 1, together, alone)
+
+
 def _emit_run(code: Code) -> None:
     table, scratch, *numbers, arrays = _arguments(code, 7)
     table, scratch = code.load(table + DATA_OFFSET), code.load(scratch + DATA_OFFSET)
     threads, launcher, first, stop = (_call(code, "PyLong_AsVoidPtr", n) for n in numbers)
-    job, mode = _new_job(code, table, scratch, first, stop), code.stack(_FLOAT_MODE_WORDS)
+    job = _new_job(code, table, scratch, stop)
     _store_addresses(code, job + ARRAYS, arrays, code.load(numbers[0] + _TYPE_OFFSET))
-
-    def together() -> None:
-        code.store(job + CHUNK, larger((stop - first) // (threads * _CLAIMS_PER_THREAD), 1))
-        code.store(job + _FLOAT_MODE, mode)
-        _call(code, "fegetenv", mode)
-        code.call(launcher, _address(code, "share"), job, threads, 0)
-
-    _without_the_gil(code, lambda: code.branch(threads > 1, together, lambda: _work(code, job)))
+    _without_the_gil(code, partial(_do_tasks, code, job, first, threads, launcher))
     code.finish(_call(code, "PyBool_FromLong", code.load(job + STATUS)))
 
 
 def _emit_shortcut(code: Code) -> None:
-    _, table, terms, new_outputs, x = _arguments(code, 5)
+    _, table, terms, new_outputs, *team, x = _arguments(code, 7)
     table, terms = code.load(table + DATA_OFFSET), code.load(terms + DATA_OFFSET)
     tasks, keeps_gil, alone, dtype, rank = (code.load(terms + 8 * number) for number in range(5))
 
@@ -215,19 +240,20 @@ def _emit_shortcut(code: Code) -> None:
             decline_if(~found.equals(code.load(terms + 8 * (expected + axis))))
     code.store(table + UNTIMED, untimed - 1)
 
-    outputs = _call(code, "PyObject_Vectorcall", new_outputs, code.arguments[1] + 8 * 4, 1, 0)
+    outputs = _call(code, "PyObject_Vectorcall", new_outputs, code.arguments[1] + 8 * 6, 1, 0)
     with code.builder.if_then(outputs.equals(0).node, likely=False):
         code.finish(0)  # with the exception that it raised
-    room = _call(code, "PyMem_Malloc", code.load(table + SIZES) + LINE)
+    threads, launcher = (_call(code, "PyLong_AsVoidPtr", number) for number in team)
+    room = _call(code, "PyMem_Malloc", threads * code.load(table + SIZES) + LINE)
     decline_if(room.equals(0), outputs)
-    job = _new_job(code, table, (room + LINE) & -LINE, 0, tasks)
+    job = _new_job(code, table, (room + LINE) & -LINE, tasks)
     code.store(job + ARRAYS, code.load(x + DATA_OFFSET))
     code.branch(
         alone > 0,
         lambda: code.store(job + ARRAYS + 8, code.load(outputs + DATA_OFFSET)),
         lambda: _store_addresses(code, job + ARRAYS + 8, outputs),
     )
-    work = partial(_work, code, job)
+    work = partial(_do_tasks, code, job, 0, threads, launcher)
     code.branch(keeps_gil > 0, work, lambda: _without_the_gil(code, work))
     _call(code, "PyMem_Free", room)
     reported = code.load(job + STATUS) > 0
@@ -237,12 +263,35 @@ def _emit_shortcut(code: Code) -> None:
 
 
 def _emit_share(code: Code) -> None:
-    """One thread's part, with the caller's rounding and flushing. A lent thread keeps its own."""
-    (job,), own = code.arguments, code.stack(_FLOAT_MODE_WORDS)
-    _call(code, "fegetenv", own)
-    _call(code, "fesetenv", code.load(job + _FLOAT_MODE))
-    _work(code, job)
-    _call(code, "fesetenv", own)
+    """One thread's part, with the caller's rounding and flushing. A lent thread keeps its own.
+
+    It starts on a stretch of its own, whose arrays may be in its core's cache since the last call,
+    and then helps with the others.
+    """
+    (shared,), job, mode = code.arguments, code.stack(_JOB_WORDS), code.stack(_FLOAT_MODE_WORDS)
+    callers, first, stretches = (code.load(shared + f) for f in (_CALLERS_JOB, _FIRST, _STRETCHES))
+    for offset in range(0, 8 * _JOB_WORDS, 8):
+        code.store(job + offset, 0 if offset == STATUS else code.load(callers + offset))
+    scratch_bytes, stop = code.load(code.load(job + TABLE) + SIZES), code.load(job + STOP)
+    _call(code, "fegetenv", mode)
+    _call(code, "fesetenv", shared + _FLOAT_MODE)
+    place = code.atomic("add", shared + _ARRIVED, 1)
+    code.store(job + SCRATCH, code.load(job + SCRATCH) + place * scratch_bytes)
+
+    def abandon() -> None:
+        code.atomic("or", callers + STATUS, 1)
+        for number in code.loop(0, stretches):
+            code.atomic("xchg", shared + _COUNTERS + number * LINE, stop)
+
+    for turn in code.loop(place, place + stretches):
+        number = turn - turn // stretches * stretches
+        counter = shared + _COUNTERS + number * LINE
+        end = _stretch_start(first, stop, stretches, number + 1)
+        code.store(job + COUNTER, counter)
+        code.store(job + STOP, end)
+        code.branch(code.load_atomic(counter) < end, partial(_work, code, job))
+        code.branch(code.load(job + STATUS) > 0, abandon, likely=False)
+    _call(code, "fesetenv", mode)
     code.finish()
 
 
@@ -283,13 +332,13 @@ def _emit_probe(code: Code) -> None:
     return code.finish(raised)
 
 
-def _emit_serve(code: Code, team: Value) -> None:
+def _emit_serve(code: Code) -> None:
     """A worker's life: take offered jobs, spin for a while after each, then sleep."""
     (mailbox,) = code.arguments
     state, most_spins = mailbox + _STATE, code.load(mailbox + MAILBOX_SPINS)
 
     def work() -> None:
-        code.call(code.load(team + _WORK), code.load(team + _JOB))
+        code.call(code.load(mailbox + _WORK), code.load(mailbox + _JOB))
         code.atomic("xchg", state, _IDLE)
 
     def sleep() -> None:
@@ -315,6 +364,8 @@ def _emit_launch(code: Code, team: Value) -> None:
         return team + worker * MAILBOX_BYTES
 
     def offer(box: Int) -> None:
+        code.store(box + _WORK, work)
+        code.store(box + _JOB, job)
         asleep = code.atomic("xchg", box + _STATE, _OFFERED).equals(_ASLEEP)
         code.branch(
             asleep, lambda: _call(code, "PyThread_release_lock", code.load(box + MAILBOX_LOCK))
@@ -329,8 +380,6 @@ def _emit_launch(code: Code, team: Value) -> None:
         code.repeat((), wait)
 
     def together() -> None:
-        code.store(team + _WORK, work)
-        code.store(team + _JOB, job)
         for worker in code.loop(1, threads):
             offer(mailbox(worker))
         code.call(work, job)

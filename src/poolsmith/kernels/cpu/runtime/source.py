@@ -112,18 +112,17 @@ def build_module(
     module = ir.Module()
     code = _KernelCode(module, machine, pause)
     (job,) = code.arguments
-    table, offsets = code.load(job + native.TABLE), iter(range(native.SIZES, 1 << 20, 8))
-    tree = (work.scratch_bytes, work.sizes)
+    table, offsets = code.load(job + native.TABLE), iter(range(native.SIZES + 8, 1 << 20, 8))
+    sizes = work.sizes
     if variant != "specialised":
-        tree = _bound(tree, lambda: code.load(table + next(offsets)))
+        sizes = _bound(sizes, lambda: code.load(table + next(offsets)))
     if variant == "cancellable":
         code.cancelled = table + native.CANCELLED
-    scratch_bytes, sizes = tree
 
     def tasks(body: Callable[[Int], None]) -> None:
         def claim(_: State) -> tuple[Value, State]:
             chunk, stop = code.load(job + native.CHUNK), code.load(job + native.STOP)
-            first = code.atomic("add", job + native.NEXT, chunk)
+            first = code.atomic("add", code.load(job + native.COUNTER), chunk)
             last = smaller(first + chunk, stop)
             for task in code.loop(first, last):
                 body(task)
@@ -132,12 +131,10 @@ def build_module(
         code.repeat((), claim)
 
     def report() -> None:
-        code.atomic("or", job + native.STATUS, 1)
-        code.atomic("xchg", job + native.NEXT, code.load(job + native.STOP))
+        code.store(job + native.STATUS, 1)
+        code.atomic("xchg", code.load(job + native.COUNTER), code.load(job + native.STOP))
 
     arrays = [code.load(job + native.ARRAYS + 8 * number) for number in range(source.array_count)]
-    slot = code.atomic("add", job + native.SLOT, 1)
-    scratch = code.load(job + native.SCRATCH) + slot * scratch_bytes
-    source.emit(Frame(code, arrays, scratch, sizes, tasks, report))
+    source.emit(Frame(code, arrays, code.load(job + native.SCRATCH), sizes, tasks, report))
     code.finish()
     return module

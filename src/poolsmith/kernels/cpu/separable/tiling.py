@@ -58,6 +58,10 @@ class Tiler:
             if (excess := self._excess()) <= 1:
                 break
             self._cut(number, excess)
+        tasks = math.prod(map(ceil_div, (e.count for e in self._extents), self._tiles))
+        finer = math.prod(self._spans) * self._pixel / tuning.least_tile_cells
+        if self._tiles[0] > 1 < tasks and (finer := min(finer, tuning.even_tasks / tasks)) > 1:
+            self._cut(0, finer)
         buffers, start = [], SLACK
         for lengths in () if alone else self._buffer_shapes():
             strides = [math.prod(lengths[number + 1 :]) for number in range(len(lengths) - 1)]
