@@ -168,6 +168,32 @@ def test_mirrored_pixels(seed, vary):
         assert_same(op(view), op.reference(view), False, (op, view.shape, view.strides))
 
 
+@pytest.mark.parametrize("seed", range(30))
+def test_every_stage_reads_mirrored_pixels(seed, vary):
+    vary(seed)
+    rng = np.random.default_rng(seed)
+    channels = pick(rng, (), (2,), (3,), (3,), (4,), (7,))
+    shape = rng.integers(1, 40), rng.integers(2, pick(rng, 20, 300)), *channels
+    kernel = [pick(rng, 1, 2, 3, 3, 5, 8, 13), pick(rng, 1, 2, 3, 3, 5, 9, 40)]
+    where = {"stride": pick(rng, 1, 1, 2, 3, kernel), "padding": "same", "axis": (0, 1)}
+    where |= {"dilation": pick(rng, 1, 1, 1, 2), "pad_mode": pick(rng, "edge", *PAD_MODES)}
+    if where["dilation"] == 1 and rng.random() < 0.5:
+        del where["pad_mode"]
+    name = pick(rng, "max", "max", "avg", "avg", "adaptive_max", "global_max")
+    if "_" in name:
+        op = ps.operator("array", f"{name}_pool", *[kernel] * (name[0] == "a"), axis=(0, 1))
+    else:
+        op = ps.operator("array", f"{name}_pool", kernel, **where)
+    x = random_values(rng, shape, np.dtype(pick(rng, "u1", "i2", "f2", "f4", "f8")))
+    x = x.astype(x.dtype.newbyteorder(pick(rng, "=", "=", "=", "S")))
+    options = {"return_indices": name == "max" and rng.random() < 0.3}
+    for at_end in (False, True):
+        view = np.flip(fenced(x, at_end), pick(rng, 1, -1, (0, 1), None))
+        results = [run(view, **options) for run in (op, op.reference)]
+        for pair in zip(*results, strict=True) if options["return_indices"] else [results]:
+            assert_same(*pair, not is_float(pair[0].dtype), (op, view.shape, view.strides))
+
+
 @pytest.mark.parametrize("seed", range(12))
 def test_gradients_of_a_signal_with_a_wide_stride(seed, vary):
     vary(seed)

@@ -44,19 +44,22 @@ class Element(NamedTuple):
     def load(
         self, code: Code, address: Int, lanes: int = 1, step: Int = 0, count: "Int | None" = None
     ) -> Value:
-        """`step` is the bytes between lanes that are not dense; dense ones may end at `count`."""
+        """`step` is the bytes between lanes that lie apart; neighbours may end at `count`."""
         stored = self._stored_kind()
-        if count is not None and _ends_early(lanes, count):
-            raw = ragged.load_first(code, address, stored, lanes, count)
-        elif self.dense:
-            raw = code.load(address, stored, lanes)
+
+        def neighbours(start: Int, lanes: int, last: bool = False) -> Value:
+            if count is not None and _ends_early(lanes, count):
+                return ragged.load_part(code, start, stored, lanes, count, last)
+            return code.load(start, stored, lanes)
+
+        if self.dense:
+            raw = neighbours(address, lanes)
         elif self.mirror:
             pixel, pixels, channels = self.mirror
             places = [n // pixel * pixel * pixels + n % pixel * channels for n in range(lanes)]
             first, held = min(places), max(places) - min(places) + 1
-            raw = code.load(address + first * self.size, stored, held).pick(
-                [n - first for n in places]
-            )
+            raw = neighbours(address + first * self.size, held, pixels < 0)
+            raw = raw.pick([n - first for n in places])
         else:
             raw = join([code.load(address + step * lane, stored) for lane in range(lanes)])
         if not self.dtype.isnative:

@@ -1,4 +1,4 @@
-"""Loads and stores of a vector's first lanes, for the end of a row. No other byte is touched."""
+"""Loads and stores of a part of a vector, for the end of a row. No other byte is touched."""
 
 from llvmlite import ir
 
@@ -6,30 +6,36 @@ from poolsmith.kernels.codegen.code import Code
 from poolsmith.kernels.codegen.vector import BOOL, I32, Int, Kind, Value, call, llvm_type
 
 
-def first_lanes(code: Code, count: Int, lanes: int) -> Value:
-    """True in the lanes below `count`."""
+def first_lanes(code: Code, count: Int, lanes: int, backwards: bool = False) -> Value:
+    """True in `count` lanes from one end."""
     # The numbering runs on through the spare lanes of an odd length, which must be false.
-    numbers = code.vector(range(1 << (lanes - 1).bit_length()), I32)
+    spare = range(lanes, 1 << (lanes - 1).bit_length())
+    numbers = code.vector([*range(lanes)[:: -1 if backwards else 1], *spare], I32)
     return Value(code.builder, (numbers < code.value(count, I32)).node, BOOL, lanes)
 
 
-def load_first(code: Code, address: Int, kind: Kind, lanes: int, count: Int) -> Value:
-    """`count` is from 1 to `lanes`. The other lanes hold zeros or copies."""
+def load_part(
+    code: Code, address: Int, kind: Kind, lanes: int, count: Int, last: bool = False
+) -> Value:
+    """The first `count` lanes, or the last; from 1 to `lanes`. Others hold zeros or copies."""
+    skipped = lanes - count if last else 0
     if code.machine.masks_loads(kind.bits):
-        zeros, mask = code.value(0, kind, lanes), first_lanes(code, count, lanes)
+        zeros, mask = code.value(0, kind, lanes), first_lanes(code, count, lanes, last)
         nodes = [code.pointer(address), llvm_type(I32)(1), mask.node, zeros.node]
         node = call(code.builder, f"llvm.masked.load.{zeros.suffix}.p0", zeros.node.type, nodes)
         return Value(code.builder, node, kind, lanes)
     if isinstance(count, int):
         piece = _piece(count)
         low, high = (
-            code.load(address + lane * kind.size, kind, piece) for lane in (0, count - piece)
+            code.load(address + (skipped + n) * kind.size, kind, piece) for n in (0, count - piece)
         )
         places = [lane if lane < piece else lane + 2 * piece - count for lane in range(count)]
-        return low.pick(places + [0] * (lanes - count), high)
+        spare = [0] * (lanes - count)
+        return low.pick(spare + places if last else places + spare, high)
     room = code.stack(-(-lanes * kind.size // 8))
     code.store(room, code.value(0, kind, lanes))
-    _copy(code, address, room, kind, count, _piece(lanes - 1))
+    start = skipped * kind.size
+    _copy(code, address + start, room + start, kind, count, _piece(lanes - 1))
     return code.load(room, kind, lanes)
 
 

@@ -15,6 +15,7 @@ from poolsmith.core.weights import Area, Weighted
 from poolsmith.core.windows import Sliding, ceil_div
 from poolsmith.kernels.codegen.arithmetic import require_offered
 from poolsmith.kernels.cpu.runtime.host import host
+from poolsmith.kernels.cpu.separable.dimensions import is_whole
 from poolsmith.kernels.cpu.separable.pooling import BoundKernel, bind_windows
 from poolsmith.kernels.cpu.tuning import tuning_for
 from poolsmith.kernels.layout import Layout
@@ -120,6 +121,9 @@ def _bind_separable(
     pool: Pool, layouts: Sequence[Layout], bordered: Bordered | None = None
 ) -> BoundKernel:
     borders, reduction = bordered.borders if bordered else (), pool.reduction
+    if not (borders or pool.numbering) and (flips := _needless_flips(pool, layouts[0])):
+        forwards = _bind_separable(pool, [layouts[0].sliced(flips), *layouts[1:]])
+        return lambda x, out: forwards(x[flips], out)
     if not (pool.numbering and isinstance(reduction, Skipping) and len(reduction.merges) > 1):
         return bind_windows(pool, layouts, borders=borders)
     # A partial result has a key or a count, so indices and min_count take a pass each.
@@ -127,6 +131,16 @@ def _bind_separable(
     select = bind_windows(replace(pool, reduction=uncounted), layouts, borders=borders)
     count = bind_windows(replace(pool, numbering=None), layouts[:2], borders=borders)
     return lambda x, values, indices: (select(x, values, indices), count(x, values))
+
+
+def _needless_flips(pool: Pool, source: Layout) -> tuple[slice, ...]:
+    """Undoes the reversal of axes that are one window, which then merge into one long row."""
+    if min(source.strides, default=0) >= 0:
+        return ()
+    pairs = zip(pool.axes, pool.windows, strict=True)
+    axes = [a for a, w in pairs if source.strides[a] < 0 and is_whole(w)]
+    flips = (slice(None, None, -1 if axis in axes else 1) for axis in range(len(pool.shape)))
+    return tuple(flips) if axes else ()
 
 
 def _without_needless_border(operation: Bordered) -> Windowed:

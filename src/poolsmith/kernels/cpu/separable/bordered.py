@@ -32,8 +32,8 @@ class BorderedRow:
             return (element.load(code, row + first * step, lanes, step, count),)
 
         def mapped() -> State:
-            known = isinstance(first, int) and isinstance(elements, int) and element.dense
-            if known and elements >= lanes:
+            known = isinstance(first, int) and isinstance(elements, int)
+            if known and elements >= lanes and (element.dense or element.mirror):
                 return (self._shuffled(row, first, lanes),)
             room = self._room(lanes)
             code.call(code.address_of(self._copier), room, row, step, first, length, self._size)
@@ -45,17 +45,19 @@ class BorderedRow:
         """Where the sizes are known, so is each lane's cell."""
         assert isinstance(first, int) and isinstance(self._size, int)
         edge, pixel, size = self._edge._replace(far=True), self._pixel, self._size
+        _, pixels, channels = self._element.mirror or (1, 1, 1)
         wanted = [
-            edge.cell(e // pixel, size) * pixel + e % pixel for e in range(first, first + lanes)
+            edge.cell(e // pixel, size) * pixel * pixels + e % pixel * channels
+            for e in range(first, first + lanes)
         ]
+        stop = max(pixels, 0) * (size - 1) * pixel + max(channels, 0) * (pixel - 1) + 1
         starts, places = list[int](), {}
         for element in sorted(set(wanted)):
             if not starts or element >= starts[-1] + lanes:
-                starts.append(min(element, size * pixel - lanes))
+                starts.append(min(element, stop - lanes))
             places[element] = (len(starts) - 1) * lanes + element - starts[-1]
-        loads = [
-            self._element.load(self._code, row + s * self._element.size, lanes) for s in starts
-        ]
+        in_order = Element(self._element.dtype)
+        loads = [in_order.load(self._code, row + s * in_order.size, lanes) for s in starts]
         return join(loads).pick([places[element] for element in wanted])
 
     def _room(self, lanes: int) -> Value:

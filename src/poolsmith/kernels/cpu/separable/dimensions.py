@@ -76,7 +76,7 @@ class Dim:
         return Extent(self.size, self.count, *table, self.strides, self.weight, factors, border)
 
 
-def _is_whole(windows: Windows) -> bool:
+def is_whole(windows: Windows) -> bool:
     return windows.count == 1 and windows.taps(0) == range(windows.size) == windows.cells(0)
 
 
@@ -97,7 +97,7 @@ def _merged(outer: Dim, inner: Dim, ordered: bool) -> Dim | None:
         outer.count == inner.count == 1
         and outer.strides[0] == inner.strides[0] * inner.size
         and all(
-            w and _is_whole(w) and w.divisor(0) == w.size for w in (outer.windows, inner.windows)
+            w and is_whole(w) and w.divisor(0) == w.size for w in (outer.windows, inner.windows)
         )
         and not (ordered and outer.axis + 1 != inner.axis)
     ):

@@ -32,6 +32,8 @@ class Traits(NamedTuple):
     """Of a partial result."""
     costly_loads: bool
     """Whether an input should be loaded only once: it is strided, or raised to a power."""
+    mirrored: bool
+    """Whether the input's rows hold neighbours in another order."""
     converts: bool
     """Whether a cell must be converted before it can be merged."""
     scaled: bool
@@ -125,12 +127,21 @@ class Stage:
         """Whether it cannot read the input itself."""
         return False
 
+    def reads_whole_pixels(self, traits: Traits) -> bool:
+        """Whether each of its loads starts and ends with a pixel, as a mirrored row needs."""
+        return True
+
     def fitted(self, room: Room, forms: Sequence[Form]) -> Self:
         """The same stage, with vectors no longer than its shortest run."""
         return self.with_pixels(min(self.pixels, power_of_two(room.lanes)))
 
     def with_pixels(self, pixels: int) -> Self:
         return self if pixels == self.pixels else replace(self, pixels=pixels)
+
+    def in_whole_pixels(self, room: Room) -> Self:
+        pixel = room.traits.pixel
+        most = self.pixels if pixel == 3 else room.traits.tuning.chains * self.pixels // pixel
+        return self.with_pixels(pixel * power_of_two(min(room.shortest // pixel, most)))
 
     def masked_or_narrowed(self, room: Room) -> Self:
         if not (room.may_mask and 1 < room.shortest < self.pixels):

@@ -31,9 +31,9 @@ def choose(dims: Sequence[Dim], forms: Sequence[Form], traits: Traits) -> list[S
     if isinstance(last, DownRing) and last.reads_flat(dims, traits) and len(stages) == 1:
         stages = [replace(s, flat=True) if isinstance(s, DownPlain) else s for s in stages]
     loads_once = isinstance(last, AlongFold) and not stages
-    if (traits.costly_loads and not loads_once) or (
-        last.needs_scratch_source(dims[-1]) and not stages
-    ):
+    splits_pixels = traits.mirrored and not (stages or [last])[0].reads_whole_pixels(traits)
+    needs_scratch = last.needs_scratch_source(dims[-1]) and not stages
+    if (traits.costly_loads and not loads_once) or splits_pixels or needs_scratch:
         return [copy, *stages, last]
     return [*stages, last]
 

@@ -31,7 +31,12 @@ class DownPivot(Pivoted):
     def windows_in_group(self, kernel: Any, pace: Any) -> Any:
         return (kernel - 1) // pace + 1
 
+    def reads_whole_pixels(self, traits: Traits) -> bool:
+        return traits.pixel <= traits.tuning.most_channels  # with more, `kept` could be too little
+
     def fitted(self, room: Room, forms: Sequence[Form]) -> Self:
+        if room.mirrored:
+            return self.in_whole_pixels(room)
         few = room.shortest == room.tile <= 2 * self.pixels and room.dense
         if few and not forms[-1].pooled:  # a table's columns, in one visit to each row
             return self.with_pixels(room.shortest)

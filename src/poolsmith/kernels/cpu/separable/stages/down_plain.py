@@ -11,7 +11,7 @@ from poolsmith.kernels.cpu.separable.dimensions import Dim
 from poolsmith.kernels.cpu.separable.passes import Pass
 from poolsmith.kernels.cpu.separable.rows import RowReader, RowWriter
 from poolsmith.kernels.cpu.separable.sizes import Form
-from poolsmith.kernels.cpu.separable.stage import Room, Stage, power_of_two
+from poolsmith.kernels.cpu.separable.stage import Room, Stage
 from poolsmith.kernels.cpu.tuning import Tuning
 
 
@@ -36,10 +36,7 @@ class DownPlain(Stage):
 
     def fitted(self, room: Room, forms: Sequence[Form]) -> Self:
         if room.mirrored:
-            pixel = room.traits.pixel
-            return self.with_pixels(
-                pixel * power_of_two(min(room.shortest // pixel, 2 * self.pixels))
-            )
+            return self.in_whole_pixels(room)
         stage = self.masked_or_narrowed(room)
         return stage if all(forms[n].kernel for n in self.dims) else stage.with_chains(room)
 

@@ -68,11 +68,8 @@ class DownRing(Banded):
             rows.strides[0] == row.size * row.strides[0]
         )
         short = row.size * traits.pixel <= traits.tuning.short_row * traits.lanes  # so never cut
-        return (
-            short
-            and adjoin
-            and not (traits.costly_loads or traits.scaled or rows.border or row.border)
-        )
+        plain = not (traits.costly_loads or traits.mirrored or traits.scaled)
+        return short and adjoin and plain and not (rows.border or row.border)
 
     def fitted(self, room: Room, forms: Sequence[Form]) -> Self:
         lanes, most = room.traits.lanes, min(self.pixels, room.lanes)
@@ -112,6 +109,8 @@ class DownRing(Banded):
 def _loads_shifted(row: Dim, windows: Sliding, form: Form, traits: Traits) -> bool:
     """Whether the row can be reduced as it is read, with a load for each tap."""
     if not _is_short(row, form, traits.tuning) or (traits.has_keys and traits.pixel > 1):
+        return False
+    if traits.mirrored and traits.lanes % traits.pixel:
         return False
     if form.stride > 1 or form.kernel > traits.widest_ring or (form.edge and not form.unpadded):
         return False
