@@ -7,6 +7,8 @@ import pytest
 from numpy.lib.stride_tricks import sliding_window_view
 
 import poolsmith as ps
+from poolsmith import kernels
+from poolsmith.api.operator import describe
 from poolsmith.core.dtypes import finite_range, is_float
 from poolsmith.kernels.cpu import forward
 from poolsmith.kernels.cpu.direct import reductions
@@ -251,6 +253,27 @@ def test_boxes_of_integers_take_running_sums(seed, vary, combiners):
     vary(seed)
     boxes(seed)
     assert RunningSums in combiners
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_running_sums_of_64_bit_integers_give_way_only_to_large_cells(seed, vary, monkeypatch):
+    vary(seed)
+    rng, gave_way, bind = np.random.default_rng(seed), [], forward.bind_windows
+    monkeypatch.setattr(forward, "bind_windows", lambda *a, **k: gave_way.append(1) or bind(*a, **k))
+    dtype, mode = np.dtype(pick(rng, "i8", "u8")), pick(rng, None, *PAD_MODES)
+    shape = rng.integers(20, 60), rng.integers(20, pick(rng, 60, 900)), pick(rng, 1, 2)
+    name, kernel = pick(rng, "sum_pool", "avg_pool"), rng.integers(7, 16, 2).tolist()
+    op = ps.operator("array", name, kernel, 1, "same", pad_mode=mode, axis=(0, 1))
+    x = rng.integers(-(2**41) if dtype.kind == "i" else 0, 2**41, shape, dtype)
+    np.testing.assert_array_equal(op(x), op.reference(x))
+    gave_way.clear()
+    for place in (0, -1, rng.integers(x.size)):
+        large, fresh = x.copy(), kernels.prepare(describe(op, shape, dtype), [x])
+        fresh(x)
+        assert not gave_way
+        large.flat[place] = pick(rng, 2**62 + 1, *filter(None, finite_range(dtype)))
+        np.testing.assert_array_equal(fresh(large)[0], op.reference(large))
+        assert gave_way.pop()
 
 
 @pytest.mark.parametrize("kernel", [(1, 12), (3, 4)])

@@ -166,11 +166,9 @@ def long_divisor(divisor: Value) -> State:
     return divisor, 1 / larger(divisor, 1).cast(F32), divisor >> 1, ~divisor & 1
 
 
-def divide_long(total: Value, prepared: State, ties: Ties, is_small: bool) -> Value:
+def divide_long(total: Value, prepared: State, ties: Ties) -> Value:
     """The nearest integer to a quotient under 2**17, in 32-bit lanes throughout."""
-    real, known_divisor = total.cast(F32), prepared[0].number or 0
-    if is_small and known_divisor % 2:  # nothing is so near a tie that the inverse's error counts
-        return round_to_integer(real * (1 / known_divisor), "even", I32)
+    real = total.cast(F32)
     estimate = round_to_integer(real.intrinsic("fmuladd", prepared[1], -0.25), "even", I32)
     return _corrected(estimate, total, prepared, ties)
 

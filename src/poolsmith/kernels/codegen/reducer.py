@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from poolsmith.core.reductions import LARGER, SUM, Maths, Merge
+from poolsmith.core.reductions import LARGER, SUM, Maths, Mean, Merge
 from poolsmith.kernels.codegen import halves, missing, numerics
 from poolsmith.kernels.codegen.arithmetic import Arithmetic
 from poolsmith.kernels.codegen.code import Code, State
@@ -234,7 +234,7 @@ class Reducer:
             if divisors and quotient == I16:
                 value = numerics.divide_short(total, divisors, ties)
             elif divisors:
-                value = numerics.divide_long(total, divisors, ties, self.arithmetic.is_small)
+                value = numerics.divide_long(total, divisors, ties)
             value += (
                 self.code.value(self._output_zero, total.kind) if self.arithmetic.rescales else 0
             )
@@ -264,8 +264,18 @@ class Reducer:
         if self.arithmetic.inverse and divisor is not None:
             return numerics.by_inverse(self.arithmetic.inverse, value, divisor)
         by = 1 if divisor is None else divisor
+        if self._rounds_a_mean and divisor is not None and (odd := divisor.odd_number):
+            return value * (1 / odd)  # nothing is so near a tie that the inverse's error counts
         real: Value = reduction.finish([value, *others], by, ratio, self._maths)
         return real
+
+    @property
+    def _rounds_a_mean(self) -> bool:
+        """Of integers, whose total leaves its float two spare bits."""
+        arithmetic = self.arithmetic
+        plain = isinstance(self.reduction, Mean) and not (arithmetic.rescales or self._is_float)
+        small = arithmetic.is_small or arithmetic.total == I16
+        return plain and small and arithmetic.ties != "truncate"
 
     def _rounded(self, value: Value, result: Kind) -> Value:
         if self.arithmetic.bounds is None:
@@ -296,7 +306,9 @@ class Reducer:
         def small() -> State:
             if divisor is None:
                 return (wrapped,)
-            mean = numerics.small_as_float(wrapped) / divisor
+            total, odd = numerics.small_as_float(wrapped), divisor.odd_number
+            rounds = self.arithmetic.ties != "truncate"
+            mean = total * (1 / odd) if odd and rounds else total / divisor
             return (numerics.round_to_integer(mean, self.arithmetic.ties, I64),)
 
         def lane_by_lane() -> State:

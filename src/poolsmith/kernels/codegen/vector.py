@@ -248,6 +248,12 @@ class Value:
         return self.node.constant if plain else None
 
     @property
+    def odd_number(self) -> int | None:
+        """What a scalar of any kind holds, if that is known to be odd while code is built."""
+        held = self.node.constant if isinstance(self.node, ir.Constant) else None
+        return int(held) if isinstance(held, int | float) and held % 2 == 1 else None
+
+    @property
     def suffix(self) -> str:
         """This type, as the names of intrinsics spell it."""
         letter = "f" if self.kind.family == "f" else "i"

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache, partial
 
 from poolsmith.core.borders import Bordered
 from poolsmith.core.boxes import subscript, whole_box
@@ -98,8 +99,17 @@ def _bind(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel:
     if not isinstance(inner, Pool) or _may_suit_direct(inner):
         from poolsmith.kernels.cpu.direct.binding import bind_direct  # slow to import, and rarer
 
-        if direct := bind_direct(operation, layouts):
+        direct = bind_direct(operation, layouts)
+        if direct and isinstance(inner, Pool) and inner.reduction.linear and inner.dtype.itemsize > 4:
+            wide = cache(partial(_bind_merging, operation, layouts))
+            return lambda x, out: direct(x, out) and wide()(x, out)
+        if direct:
             return direct
+    return _bind_merging(operation, layouts)
+
+
+def _bind_merging(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel:
+    inner = operation.inner if isinstance(operation, Bordered) else operation
     assert isinstance(inner, Pool)
     if not isinstance(operation, Bordered):
         return _bind_separable(inner, layouts)

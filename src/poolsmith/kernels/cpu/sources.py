@@ -79,13 +79,15 @@ def each_piece(
     size: Int,
     pixel: int,
     lanes: int,
-    copy: Callable[[Int, Int, int], None],
+    copy: Callable[..., None],
     unit: int = 1,
+    group: int = 1,
 ) -> None:
     """Cover `length` elements of a row from `first` on, which may lie beyond its `size` pixels.
 
     `copy(offset, element, lanes)` is to move that many lanes from an element of the row to an
-    offset within the run. Without an edge, what lies beyond the row is passed over.
+    offset within the run. Without an edge, what lies beyond the row is passed over. A border is
+    moved up to `group` pixels at a time: `copy` is then also given the lanes to pick.
     """
     stop = first + length
     low = clamp(0, first, stop)
@@ -99,9 +101,18 @@ def each_piece(
         begin, whole = (start + (pixel - 1)) // pixel, end // pixel
         nearest, slope = edge.cell(begin, size), _SLOPES.get(edge.mode, 0) * pixel
         origin = nearest * pixel - begin * slope
-        for position in code.loop(begin, whole):
+
+        def move(position: Int, count: int, origin: Int = origin, slope: int = slope) -> None:
             element = edge.cell(position, size) * pixel if edge.far else origin + position * slope
-            copy(position * pixel - first, element, pixel)
+            lowest = min(slope, 0) * (count - 1)
+            picks = [n * slope + part - lowest for n in range(count) for part in range(pixel)]
+            copy(position * pixel - first, element + lowest, max(picks) + 1, *[picks] * (count > 1))
+
+        if group > 1 and not edge.far:
+            each_vector(code, begin, whole, group, move)
+        else:
+            for position in code.loop(begin, whole):
+                move(position, 1)
         if pixel == 1:
             continue
         head = smaller(begin * pixel, end) - start

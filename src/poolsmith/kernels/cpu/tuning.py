@@ -46,8 +46,8 @@ class Tuning:
     few_windows: int = 8
     chains: int = 4
     """Vectors that one step handles together, so that their merges overlap."""
-    crowded_chains: int = 8
-    """The same, down rows that share a set of the cache and so evict each other."""
+    far_chains: int = 16
+    """The same, down rows that are dear to visit."""
     spare_registers: int = 4
     """Left free when rows are held in registers."""
     strided_lanes: int = 4

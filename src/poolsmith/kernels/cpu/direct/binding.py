@@ -32,7 +32,7 @@ _MOST_SLABS = 3
 
 
 def bind_direct(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel | None:
-    """None where the separable kernel is quicker."""
+    """None where the separable kernel is quicker. If sums report, that one must run after all."""
     inner = operation.inner if isinstance(operation, Bordered) else operation
     if isinstance(inner, Area):
         return bind_area(inner, layouts)
@@ -114,7 +114,8 @@ def _bind_running_sums(operation: Windowed, layouts: Sequence[Layout]) -> BoundK
     sides = [
         w.kernel for w in pool.windows if isinstance(w, Sliding) and w.stride == w.dilation == 1
     ]
-    if cell.bits == 64 or pool.reduction.missing:
+    plain = pool.result_type == pool.dtype and pool.divisor is None and pool.limits is None
+    if pool.reduction.missing or (cell.bits == 64 and not plain):
         return None
     if len(sides) != len(pool.axes) or len(sides) < 2 or not pool.rounding.is_plain:
         return None

@@ -12,7 +12,8 @@ from typing import Any, NamedTuple
 
 from poolsmith.kernels.codegen.code import Code
 from poolsmith.kernels.codegen.elements import Element
-from poolsmith.kernels.codegen.vector import Int, Value, every, select
+from poolsmith.kernels.codegen.ragged import first_lanes
+from poolsmith.kernels.codegen.vector import Int, Value, every, join, known, select
 from poolsmith.kernels.cpu.direct.staging import Staging
 from poolsmith.kernels.cpu.direct.tile import Combiner, Origin, Tile
 
@@ -87,8 +88,16 @@ class TileInPlace(Tile):
 
         return load
 
-    def check(self) -> None:
-        unfit = map(self._combiner.is_unfit, self._unchecked)
-        if tests := [lanes for lanes in unfit if lanes is not None]:
-            self.code.branch(reduce(Value.__or__, tests).any(), self._report, likely=False)
+    def check(self, count: "Int | None" = None) -> None:
+        code, unfit = self.code, map(self._combiner.is_unfit, self._unchecked)
+        tests = [] if count is not None and known(count, 0) else [t for t in unfit if t is not None]
+
+        def report_if_counted() -> None:
+            assert count is not None
+            lanes = join(tests)
+            code.branch((lanes & first_lanes(code, count, lanes.lanes)).any(), self._report)
+
+        if tests:
+            then = self._report if count is None else report_if_counted
+            code.branch(reduce(Value.__or__, tests).any(), then, likely=False)
         self._unchecked.clear()

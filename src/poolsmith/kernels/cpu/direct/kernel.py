@@ -31,6 +31,7 @@ Fill: TypeAlias = float | Literal["counted"] | None
 """What filled positions hold: a cell, or zeros in every field, or there are none."""
 _MOST_PREFETCHES = 16  # for one vector of results
 _COPIED = 4  # vectors in one turn of a loop that only moves them
+_BORDER_GROUP = 8  # pixels of a long border that are moved together
 RUN = 272  # cells of each lane that are transposed in one go: whole blocks, and no power of two
 
 
@@ -58,7 +59,7 @@ class DirectKernel(NamedTuple):
 
     @property
     def places(self) -> Places:
-        return Places.of(self.staging, self.combiner.kinds, self.result, RUN)
+        return Places.of(self.staging, self.combiner, self.result, RUN)
 
     def emit(self, frame: Frame) -> None:
         frame.tasks((_Transposed if self.staging.transposed else _Upright)(self, frame).emit)
@@ -159,18 +160,20 @@ class _Task:
                 begin, end = (select(row.filled, bound, 0) for bound in bounds[::3])
                 each_vector(code, begin, end, lanes, lambda at, width: put(at, self._filled(width)))
 
-        def copy(offset: Int, element: Int, width: int) -> None:
+        def copy(offset: Int, element: Int, width: int, picks: Sequence[int] = ()) -> None:
             cells = source.load(code, row.address + source.offset(element, step), width, step)
             if not self._staging.in_place and (unfit := combiner.is_unfit(cells)) is not None:
                 code.branch(unfit.any() if width > 1 else unfit, self._frame.report, likely=False)
-            put(low + offset, self._staged(cells))
+            put(low + offset, self._staged(cells.pick(picks) if picks else cells))
 
         code.branch(high - low < length, pad, likely=False)
         edge = self._staging.forms[-1].edge
         width = _COPIED * lanes if source.dense or source.mirror else min(lanes, 4)
         width = lanes if self._staging.in_place else width
         run = first + low, high - low
-        each_piece(code, edge, *run, extent.size, self._pixel, width, copy, source.unit)
+        long = source.dense and self._staging.forms[-1].span > 2 * _BORDER_GROUP
+        group = _BORDER_GROUP if long and self._pixel <= _COPIED else 1
+        each_piece(code, edge, *run, extent.size, self._pixel, width, copy, source.unit, group)
 
     def _staged(self, cells: Value) -> State:
         return (cells,) if self._staging.in_place else self._combiner.staged(self._code, cells)

@@ -15,12 +15,13 @@ from poolsmith.kernels.codegen.arithmetic import Arithmetic, WindowBounds, arith
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.reducer import Reducer
-from poolsmith.kernels.codegen.vector import F32, I32, U8, U16, Int, Kind, Value
+from poolsmith.kernels.codegen.vector import F64, I32, I64, U8, U16, U64, Int, Kind, Value
 from poolsmith.kernels.cpu.direct.staging import Block, Staging
 from poolsmith.kernels.cpu.direct.tile import Tile
 
 _ABREAST = 4
 _LONG_ROW = 4096
+_SMALL_TOTAL = 2**50
 
 
 class RunningSums(NamedTuple):
@@ -29,17 +30,24 @@ class RunningSums(NamedTuple):
     total: Kind
     divisor: int | None
     """None if two tables give one for each row of outputs, and one for each element of a row."""
+    is_odd_mean: bool
+    """Whether it is the nearest integer to the mean of an odd count of cells."""
+    largest: int
+    """If not 0, it takes only cells of a smaller magnitude."""
 
     @classmethod
     def of(cls, pool: Pool) -> "RunningSums":
         cells, cell = math.prod(w.longest for w in pool.windows), Element(pool.dtype).kind
-        chosen = arithmetic_for(pool, WindowBounds(cells, cells))
+        chosen, largest = arithmetic_for(pool, WindowBounds(cells, cells)), 0
+        if cell.bits == 64:
+            quotient, largest = chosen.quotient and F64, _SMALL_TOTAL >> cells.bit_length()
+            chosen = Arithmetic(pool.reduction, I64, quotient, ties=chosen.ties, is_small=True)
         whole = all(w.constant_divisor() == w.longest for w in pool.windows)
         divisor = (pool.divisor or (cells if whole else None)) if pool.reduction.divides else 1
         is_rounded = isinstance(pool.reduction, Mean) and chosen.ties != "truncate"
-        if chosen.quotient == F32 and is_rounded and whole and cells % 2 and not pool.divisor:
-            chosen = chosen._replace(total=I32, quotient=I32, is_small=True)  # so nothing divides
-        return cls(chosen, cell, U16 if cell == U8 and cells <= 256 else chosen.total, divisor)
+        total = U16 if cell == U8 and cells <= 256 else chosen.total
+        is_odd_mean = is_rounded and divisor == cells and cells % 2 == 1
+        return cls(chosen, cell, total, divisor, is_odd_mean, largest)
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
@@ -51,8 +59,11 @@ class RunningSums(NamedTuple):
     def absent(self, code: Code, lanes: int) -> State:
         return (code.value(0, self.cell, lanes),)
 
-    def is_unfit(self, cell: Value) -> None:
-        return None
+    def is_unfit(self, cell: Value) -> Value | None:
+        if not self.largest:
+            return None
+        moved = cell + self.largest if self.cell == I64 else cell
+        return (moved.cast(U64) >> self.largest.bit_length()) > 0
 
     def block(self, staging: Staging) -> Block:
         return Block(1, row=_LONG_ROW, reach=self._step(staging), sweeps=True)
@@ -88,7 +99,7 @@ class RunningSums(NamedTuple):
         def with_row(row: Int, column: Int) -> list[Value]:
             pairs = zip(places(sums, column), cells(row, column), strict=True)
             grown = [code.load(place, kind, lanes) + entering for place, entering in pairs]
-            tile.check()
+            tile.check(tile.width - tile.spare - column)
             return grown
 
         def keep(start: Int, column: Int, values: Iterable[Value]) -> None:
@@ -96,7 +107,7 @@ class RunningSums(NamedTuple):
                 code.store(place, value)
 
         def finished(total: Value, divisors: State) -> Value:
-            if kind == U16 and self.divisor and self.arithmetic.quotient == I32:  # odd: no ties
+            if kind == U16 and self.divisor and self.is_odd_mean:  # so there are no ties
                 return (total + self.divisor // 2) // self.divisor
             return reducer.finish((total.cast(self.arithmetic.total),), divisors, tile.result.kind)
 
@@ -114,6 +125,7 @@ class RunningSums(NamedTuple):
             for column in tile.steps(0, tile.width, step, state):
                 grown = with_row(row + last, column)
                 keep(sums, column, map(Value.__sub__, grown, cells(row, column)))
+                tile.check(0)  # that row was checked as it entered
                 keep(totals, column, (_scanned(vector, state, shifts) for vector in grown))
             for column in tile.columns():
                 ends = (totals + (column + n) * kind.size for n in (staging.across[-1], -pixel))

@@ -53,15 +53,13 @@ class Places(NamedTuple):
     """The combiner's."""
 
     @classmethod
-    def of(cls, staging: Staging, kinds: Sequence[Kind], result: Element, run: int) -> "Places":
-        ends = [0]
+    def of(cls, staging: Staging, combiner: Combiner, result: Element, run: int) -> "Places":
+        ends, kinds, block = [0], combiner.kinds, combiner.block(staging)
         for kind in kinds:
             ends.append(ends[-1] + _in_lines(staging.plane * kind.size))
-        pitch = (
-            staging.width
-            if staging.transposed
-            else staging.columns * staging.pixel + 4 * staging.lanes
-        )
+        only_short = result.dense and staging.step == staging.lanes and block.rows == 1
+        longest = staging.lanes * block.vectors if only_short else staging.columns * staging.pixel
+        pitch = staging.width if staging.transposed else longest + 4 * staging.lanes
         runs = ends[-1] + _in_lines((staging.rows + 16) * pitch * result.size)
         sizes = max(sum(kind.size for kind in kinds), result.size)
         rows = runs + staging.transposed * _in_lines(staging.lanes * run * sizes)
@@ -169,8 +167,11 @@ class Tile:
             return low.pick(range(skipped, skipped + lanes), high)
         return self.code.load(origin + offset * kind.size, kind, lanes)
 
-    def check(self) -> None:
-        """Reports if a cell that was loaded since the last check is unfit. A store does so too."""
+    def check(self, count: "Int | None" = None) -> None:
+        """Reports if a cell that was loaded since the last check is unfit. A store does so too.
+
+        With a `count`, only so many of them matter, from the first.
+        """
 
     def store(self, row: Int, column: Int, value: Value) -> None:
         """Results that are made of `tap`s."""

@@ -48,7 +48,7 @@ class DownPivot(Pivoted):
 
     def kept(self, draft: TileDraft) -> int:
         most = max(draft.outputs[self.dims[0]], draft.tuning.held_suffixes)
-        return min(self.planned_group(draft), most) * self.pixels * draft.tuning.crowded_chains
+        return min(self.planned_group(draft), most) * self.pixels * draft.tuning.far_chains
 
     def emit(self, step: "Pass[DownPivot]") -> None:
         _each_column(step)
@@ -69,12 +69,14 @@ def _each_column(step: Pass[DownPivot]) -> None:
 
 
 def _column_vectors(step: Pass[DownPivot]) -> int:
-    """Where rows evict each other, a visit to one should take as much as the registers hold."""
-    axis = step.tile.axes[step.stage.dims[0]]
-    pitch = axis.extent.strides[0]
-    crowded = isinstance(step.source, Input) and isinstance(pitch, int) and pitch % (PAGE // 2) == 0
-    doubled = Drift(step.tile.reducer, axis.form.kernel).matters
-    return step.tile.tuning.crowded_chains if crowded and not doubled else step.tile.tuning.chains
+    """Rows that lie pages apart, or evict each other, should be visited as seldom as can be."""
+    tile, axis = step.tile, step.tile.axes[step.stage.dims[0]]
+    pitch, doubled = axis.extent.strides[0], Drift(tile.reducer, axis.form.kernel).matters
+    if not (isinstance(step.source, Input) and isinstance(pitch, int)):
+        return tile.tuning.chains
+    far = abs(pitch) >= PAGE or pitch % (PAGE // 2) == 0
+    most = min(tile.tuning.far_chains, tile.code.machine.registers // 2) >> doubled
+    return most if far else tile.tuning.chains
 
 
 class _Column:
