@@ -8,7 +8,7 @@ from typing import Any, cast
 import numpy as np
 from numpy import ndarray
 
-from poolsmith.core.dtypes import Array, DType, element_type, is_bfloat16
+from poolsmith.core.dtypes import Array, DType, Shape, element_type, is_bfloat16
 from poolsmith.core.errors import PoolingError
 from poolsmith.kernels.cpu.runtime.memory import memory_at
 
@@ -225,20 +225,21 @@ def _tracer(torch: Any, tensor: Any) -> str | None:
     return "torch.jit" if torch.jit.is_tracing() else None
 
 
-@lru_cache(maxsize=32)
-def _element_of(torch_dtype: Any) -> DType:
-    return element_type(type_name(torch_dtype))
+@lru_cache(maxsize=256)
+def _in_bytes(torch_dtype: Any, steps: Shape) -> tuple[DType, int, Shape]:
+    """A tensor's element, its size, and the strides."""
+    dtype = element_type(type_name(torch_dtype))
+    return dtype, dtype.itemsize, tuple([step * dtype.itemsize for step in steps])
 
 
 def _view_of(tensor: Any) -> Array:
     """`Tensor.numpy` would mark the tensor as never to be resized, and has no bfloat16."""
-    dtype = _element_of(tensor.dtype)
-    size, address = dtype.itemsize, tensor.data_ptr()
+    (dtype, size, strides), address = _in_bytes(tensor.dtype, tensor.stride()), tensor.data_ptr()
     if address == tensor.storage_offset() * size and tensor.numel():  # an offset from null
         raise RuntimeError("it has elements, but no memory that holds them")
     memory = memory_at(address or size)  # NumPy refuses the null of an empty tensor
     memory.owner = tensor
-    return ndarray(tensor.shape, dtype, memory, 0, [step * size for step in tensor.stride()])
+    return ndarray(tensor.shape, dtype, memory, 0, strides)
 
 
 def _overlap(a: Array, b: Array) -> bool:

@@ -66,7 +66,7 @@ class Operator:
                 return results if len(results) > 1 else results[0]
         lone = out is None and len(inputs) == 1 and input_quant is None is output_quant
         if lone and intake.is_host_tensor(x):
-            return call_on(self, x, None, return_indices)
+            return _call_on_tensor(self, x, return_indices)
         if self._definition.settles:
             self, inputs = self._settled(inputs)
         options = (return_indices, input_quant, output_quant)
@@ -366,9 +366,13 @@ def call_on(op: Operator, x: Any, out: Any, return_indices: bool = False) -> Any
     if plain and return_indices is indices and (results := shortcut(x)) is not False:
         return results
     if out is None and intake.is_host_tensor(x):
-        y = call_on(op, intake.from_torch(x, op._definition.input_names[0]), out, return_indices)
-        return tuple(map(intake.to_torch, y)) if type(y) is tuple else intake.to_torch(y)
+        return _call_on_tensor(op, x, return_indices)
     return op(x, return_indices=return_indices, out=out)
+
+
+def _call_on_tensor(op: Operator, x: Any, return_indices: bool) -> Any:
+    y = call_on(op, intake.from_torch(x, op._definition.input_names[0]), None, return_indices)
+    return tuple(map(intake.to_torch, y)) if type(y) is tuple else intake.to_torch(y)
 
 
 def call_of(op: Operator, shape: Any, dtype: Any = "float32", **options: Any) -> Call:

@@ -1,5 +1,7 @@
 """Shapes, strides and views that change how a row is read, between forbidden pages."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -8,6 +10,7 @@ from poolsmith import reference
 from poolsmith.api.operator import describe
 from poolsmith.core.dtypes import is_float
 from poolsmith.core.operations import Gradient
+from poolsmith.core.pool import Numbering
 from poolsmith.kernels.cpu.runtime import launch
 from tests.kernels.cases import (
     assert_matches_reference,
@@ -192,6 +195,29 @@ def test_every_stage_reads_mirrored_pixels(seed, vary):
         results = [run(view, **options) for run in (op, op.reference)]
         for pair in zip(*results, strict=True) if options["return_indices"] else [results]:
             assert_same(*pair, not is_float(pair[0].dtype), (op, view.shape, view.strides))
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_gradients_with_channels_last(seed, vary):
+    """Few channels share a vector with other pixels, and a scatter clears as it goes."""
+    vary(seed)
+    rng = np.random.default_rng(seed)
+    rank, name = pick(rng, 1, 2, 2, 3), pick(rng, "max", "avg")
+    kernel = rng.integers(1, pick(rng, 4, 4, 6, 10) if rank < 3 else 4, rank)
+    shape = pick(rng, 1, 2), *rng.integers(kernel, 60 // rank), pick(rng, 1, 2, 3, 3, 4, 5, 8, 19)
+    window = kernel.tolist(), pick(rng, 1, 2, 3, kernel.tolist()), pick(rng, 0, "same")
+    rest = {"count_include_pad": rng.random() < 0.5} if name == "avg" else {}
+    op = ps.operator("array", f"{name}_pool", *window, layout=f"N{'DHW'[-rank:]}C", **rest)
+    pool = describe(op, shape, pick(rng, "float32", "float32", "float64", "float16"))
+    if name == "max":
+        scope, dtype = pick(rng, ("window", "uint8"), ("window", "int64"), ("plane", "int32"))
+        pool = replace(pool, numbering=Numbering(scope, np.dtype(dtype)))
+    x = random_values(rng, *pool.inputs[0], special=False)
+    inputs = [x, *reference.run(pool, x)]
+    for at_end in (False, True):
+        arrays = [fenced(np.ascontiguousarray(array), at_end) for array in inputs]
+        out = [fenced(np.full_like(x, np.nan), at_end)]
+        assert_matches_reference(Gradient(pool), arrays, False, out)
 
 
 @pytest.mark.parametrize("seed", range(12))

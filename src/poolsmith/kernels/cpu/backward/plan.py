@@ -23,6 +23,7 @@ from poolsmith.kernels.cpu.runtime.launch import Launch, Work
 from poolsmith.kernels.layout import Layout
 
 _MOST_WINDOWS = 9  # that hold one cell; with more, a scatter does less work
+_MOST_MASKED_WINDOWS = 25  # the same, where comparing a tap and adding its term take one step each
 _MOST_TAPS = 36
 _LONGEST_STRIDE = 4  # twice that along a lone axis
 _STAGED_BYTES = 8 << 10
@@ -33,7 +34,8 @@ _TASK_CELLS = 1 << 15
 class _Job(NamedTuple):
     planes: int
     windows: list[Sliding]
-    """Of the pooled axes, then windows of one cell over any channels."""
+    """Of the pooled axes, then windows of one cell over channels that are too many for a pixel."""
+    pixel: int
     pooled: int
     elements: tuple[Element, ...]
     add: bool
@@ -55,7 +57,7 @@ def bind_gather(
 
     The launch reports an index that it cannot follow. A `divisor` of None is each window's own.
     """
-    if not are_short(windows) or abs(divisor or 1) >= 2**24:
+    if not are_short(windows, route == "shares") or abs(divisor or 1) >= 2**24:
         return None
     shape = layouts[-1].shape
     order = [axis for axis in layouts[-1].order() if axis in axes or shape[axis] > 1]
@@ -66,25 +68,29 @@ def bind_gather(
     channels = math.prod(shape[axis] for axis in order[first + len(axes) :])
     if math.prod(w.size + w.longest for w in windows) * channels >= 2**30:
         return None
-    tables = [w for w in windows if isinstance(w, Sliding)] + [sliding(channels, 1)] * (
-        channels > 1
-    )
-    elements = tuple(Element(layout.dtype) for layout in layouts)
+    elements, machine = tuple(Element(layout.dtype) for layout in layouts), host()
+    pixel = channels if 2 * channels * elements[0].kind.bits <= machine.vector_bits else 1
+    tables = [w for w in windows if isinstance(w, Sliding)]
+    tables += [sliding(channels, 1)] * (channels > pixel)
     moved = sum(layout.nbytes for layout in layouts)
-    job = _Job(planes, tables, len(axes), elements, add, divisor, host(), moved)
+    job = _Job(planes, tables, pixel, len(axes), elements, add, divisor, machine, moved)
     # Finding the tap that an index in the plane names would cost more than a scatter.
     return _abutting(job, route) or (None if route == "plane" else _staged(job))
 
 
-def are_short(windows: Sequence[Windows]) -> bool:
-    """Whether windows are short and undilated, and each holds a cell."""
-    longest = _LONGEST_STRIDE << (len(windows) == 1)
+def are_short(windows: Sequence[Windows], shares: bool = False) -> bool:
+    """Whether windows are short and undilated, and each holds a cell.
+
+    They may be longer for `shares`, which no scatter can hand out.
+    """
+    longest = _LONGEST_STRIDE << (shares or len(windows) == 1)
+    most = _MOST_MASKED_WINDOWS if host().masks_loads(8) and not shares else _MOST_WINDOWS
     short = [w for w in windows if isinstance(w, Sliding) and w.stride <= longest]
     return (
         len(short) == len(windows) > 0
         and all(w.dilation == 1 and 0 <= w.before < w.kernel and w.after < w.kernel for w in short)
-        and math.prod(ceil_div(w.kernel, w.stride) for w in short) <= _MOST_WINDOWS
-        and math.prod(max(w.kernel, w.stride) for w in short) <= _MOST_TAPS
+        and math.prod(ceil_div(w.kernel, w.stride) for w in short) <= most
+        and math.prod(max(w.kernel, w.stride) for w in short) <= _MOST_TAPS << shares
     )
 
 
@@ -92,7 +98,7 @@ def _abutting(job: _Job, route: Route) -> Launch | None:
     windows, machine = job.windows, job.machine
     tiled = all(w.kernel == w.stride and w.before == w.after == 0 for w in windows)
     lanes = machine.vector_bits // job.elements[0].kind.bits
-    if not tiled or job.divisor is None or windows[-1].count < lanes:
+    if not tiled or job.pixel > 1 or job.divisor is None or windows[-1].count < lanes:
         return None
     places = [w.size if route == "plane" else w.kernel for w in windows[: job.pooled]]
     weights = [math.prod(places[n + 1 :]) if n < job.pooled else 0 for n in range(len(windows))]
@@ -115,15 +121,15 @@ def _staged(job: _Job) -> Launch | None:
     def lengths(piece: int) -> list[int]:
         """What is staged along each axis, with the margins of a row."""
         *outer, row = (count + halo for count, halo in zip((piece, *runs[1:]), halos, strict=True))
-        return [*outer, (ceil_div(row, MARGIN) + 2) * MARGIN]
+        return [*outer, (ceil_div(row, MARGIN) + 2) * MARGIN * job.pixel]
 
-    cached = _STAGED_BYTES // (math.prod(lengths(1)[1:]) * place_bytes)
+    cached = _STAGED_BYTES // (max(math.prod(lengths(1)[1:]), job.pixel) * place_bytes)
     piece = min(max(cached, 4 * halos[0], 1), runs[0])
     staged = lengths(piece)
     places = math.prod(staged)
     if places * place_bytes > _MOST_STAGED_BYTES:
         return None
-    cells = math.prod(w.size for w in job.windows)
+    cells = math.prod(w.size for w in job.windows) * job.pixel
     task_runs = piece * max(ceil_div(runs[0], piece) * _TASK_CELLS // cells, 1)
     task_planes, tasks_in_plane = max(_TASK_CELLS // cells, 1), ceil_div(runs[0], task_runs)
     extents = tuple(
@@ -143,7 +149,7 @@ def _staged(job: _Job) -> Launch | None:
     )
     tasks = ceil_div(job.planes, task_planes) * tasks_in_plane
     dividing = tuple(range(job.pooled)) if job.divisor is None else ()
-    kernel = Staged(axes, job.add, dividing, job.elements)
+    kernel = Staged(axes, job.pixel, job.add, dividing, job.elements)
     return Launch(kernel, job.machine, Work(sizes, tasks, places * place_bytes, job.bytes_moved))
 
 

@@ -55,7 +55,7 @@ class _Sizes(NamedTuple, Generic[N]):
     digits: tuple[_Digit[N], ...]
     places: N
     unit: N
-    """Bytes from one index's cell to the next, where that is the same for all."""
+    """Bytes from one index's cell to the next; with digits, along the outermost of them."""
     fill: N
     lengths: N
     """For a table: the digits' sizes, packed as its taps are."""
@@ -72,6 +72,8 @@ class _Scatter(NamedTuple):
     """Whether a last array holds two words for each tap: its offset, and its packed steps."""
     scaled: bool
     """Whether any digit's scale is not 1."""
+    clears: bool
+    """Whether a task's part of the output is one run, which it clears as it goes."""
 
     @property
     def array_count(self) -> int:
@@ -82,8 +84,6 @@ class _Scatter(NamedTuple):
 
 
 class _Task:
-    """With plain offsets, a task's part of the output is one run, which it clears as it goes."""
-
     def __init__(self, kernel: _Scatter, frame: Frame, task: Int) -> None:
         self._kernel, self._frame, self._code = kernel, frame, frame.code
         self._sizes: _Sizes[Int] = frame.sizes
@@ -95,8 +95,9 @@ class _Task:
 
     def emit(self) -> None:
         cleared = self._loops(self._starts, (), (self._code.value(0),))
-        if not self._kernel.digit_loops:
-            self._clear(cleared[0], self._sizes.places)
+        if self._kernel.clears:
+            digit = self._kernel.digit_loops and self._digit(0)
+            self._clear(cleared[0], digit.size if digit else self._sizes.places)
 
     def _loops(self, addresses: Sequence[Int], at: tuple[Int, ...], cleared: State) -> State:
         loop = self._sizes.inner[len(at)]
@@ -106,6 +107,8 @@ class _Task:
                 _advanced(addresses, loop, position),
                 (*at, self._start(len(at), position)),
             )
+            if not at and self._kernel.clears and self._kernel.digit_loops:
+                cleared = self._cleared_for(starts[0], cleared[0])
             if len(starts) < self._kernel.inner:
                 return self._loops(first, starts, cleared)
             if self._kernel.digit_loops:
@@ -127,9 +130,24 @@ class _Task:
         """The cell that a place of 0 names, along a loop that has a digit."""
         if loop not in self._kernel.digit_loops:
             return 0
-        digit = self._sizes.digits[self._kernel.digit_loops.index(loop)]
+        digit = self._digit(loop)
         start = position * digit.pace - digit.before
         return start // digit.scale if self._kernel.scaled else start
+
+    def _digit(self, loop: int) -> _Digit[Int]:
+        return self._sizes.digits[self._kernel.digit_loops.index(loop)]
+
+    def _cleared_for(self, start: Int, cleared: Value) -> State:
+        """Makes ready every cell that the outermost digit can name from this start."""
+        digit = self._digit(0)
+        last = start + (digit.places - 1) * digit.step
+
+        def clear() -> State:
+            ahead = smaller(last + 1 + _CLEAR_AHEAD // self._sizes.unit, digit.size)
+            self._clear(cleared, ahead)
+            return (self._code.value(ahead),)
+
+        return self._code.branch(cleared <= last, clear, lambda: (cleared,))
 
     def _index(self, addresses: Sequence[Int]) -> Value:
         """As unsigned, so that one comparison also refuses a negative index."""
@@ -270,6 +288,8 @@ def _plan(unpool: Unpool, layouts: Sequence[Layout]) -> tuple[_Scatter, Work]:
         and shape == out.shape
         and out.is_packed([*outer, *spanned, *inner[len(spanned) :]])
     )
+    clears = plain or out.is_packed([*outer, *inner])
+    unit = unit if plain else out.dtype.itemsize * math.prod(out.shape[a] for a in inner[1:])
     digits = []
     windows = dict(zip(unpool.axes, unpool.windows, strict=False))
     for axis in () if plain else reversed(spanned):
@@ -287,7 +307,7 @@ def _plan(unpool: Unpool, layouts: Sequence[Layout]) -> tuple[_Scatter, Work]:
     digit_loops = () if plain else tuple(inner.index(axis) for axis in reversed(spanned))
     elements = tuple(Element(layout.dtype) for layout in layouts)
     depths, scaled = (len(sizes.outer), len(inner_loops)), any(d.scale > 1 for d in digits)
-    kernel = _Scatter(elements, unpool.add, *depths, digit_loops, tabled, scaled)
+    kernel = _Scatter(elements, unpool.add, *depths, digit_loops, tabled, scaled, clears)
     tasks = math.prod(loop.length for loop in sizes.outer)
     return kernel, Work(sizes, tasks, 0, sum(layout.nbytes for layout in layouts))
 
@@ -337,7 +357,7 @@ def _bind_scatter(unpool: Unpool, layouts: Sequence[Layout]) -> BoundKernel:
     tables = [_tap_table(work.sizes.digits)] if kernel.tabled else []
 
     def step(value_array: Array, index_array: Array, result: Array) -> None:
-        if kernel.digit_loops:
+        if not kernel.clears:
             result.fill(unpool.fill)
         if launch(value_array, index_array, result, *tables):
             refuse_bad_indices(unpool, index_array)

@@ -17,6 +17,7 @@ from poolsmith.kernels.codegen.elements import Element
 from poolsmith.kernels.codegen.vector import (
     I32,
     I64,
+    U8,
     U32,
     U64,
     Int,
@@ -31,7 +32,7 @@ from poolsmith.kernels.codegen.vector import (
 from poolsmith.kernels.cpu.runtime.launch import Frame
 from poolsmith.kernels.cpu.separable.sizes import N
 
-MARGIN = 16  # staged places before each row, and at least as many after it
+MARGIN = 16  # staged pixels before each row, and at least as many after it
 _UNROLL = 4  # vectors of a row
 
 
@@ -79,7 +80,8 @@ class Staged(NamedTuple):
     """Indices count within the window. It reports one that is out of range."""
 
     axes: tuple[StagedAxis, ...]
-    """The pooled axes, then any channels."""
+    """The pooled axes, then any channels that are too many for a pixel."""
+    pixel: int
     add: bool
     dividing: tuple[int, ...]
     """The axes along which divisors vary."""
@@ -125,10 +127,15 @@ class _Piece:
         self._axes, self._extents = kernel.axes, self._sizes.extents
         self._kind = kernel.elements[0].kind
         self._lanes = frame.code.machine.vector_bits // self._kind.bits
+        self._pixel, self._step = kernel.pixel, self._lanes // kernel.pixel
+        self._reach = ceil_div(self._lanes, kernel.pixel)
+        """The pixels that a vector touches. It holds `step` whole ones."""
+        # Comparisons that give masks take any width, and narrow loads split fewer cache lines.
+        self._tap = U8 if frame.code.machine.masks_loads(8) else I32
         self._firsts = [first, *[0] * (len(self._axes) - 1)]
         self._runs = [runs, *map(_runs, self._axes[1:], self._extents[1:])]
-        self._pitches = [*(extent.pitch for extent in self._extents[:-1]), 1]
-        self._numbers = frame.code.vector(range(self._lanes), I32)
+        self._pitches = [*(extent.pitch for extent in self._extents[:-1]), kernel.pixel]
+        self._numbers = frame.code.vector([n // kernel.pixel for n in range(self._lanes)], I32)
 
     def stage(self) -> None:
         code, row = self._code, len(self._axes) - 1
@@ -145,7 +152,8 @@ class _Piece:
 
     def _stage_row(self, at: Sequence[Int], start: Int, stop: Int, faults: State) -> State:
         code, lanes, count = self._code, self._lanes, self._extents[-1].outputs
-        blank = (code.value(0, self._kind, lanes), code.value(-1, I32, lanes))[: 1 + len(faults)]
+        blank = (code.value(0, self._kind, lanes), code.value(-1, self._tap, lanes))
+        blank, step = blank[: 1 + len(faults)], self._step
         row, taps = self._plane, math.prod(axis.kernel for axis in self._axes)
         for output, extent in zip(at, self._extents, strict=False):
             row = row * extent.outputs + output
@@ -153,29 +161,28 @@ class _Piece:
 
         def put(output: Int, staged: State) -> None:
             for address, value in zip(origin, staged, strict=False):
-                code.store(address + output * value.kind.size, value)
+                code.store(address + output * (self._pixel * value.kind.size), value)
 
         def copy(output: Int, faults: State) -> State:
             values, *indices = self._loaded(row, output)
-            is_output = (count - output >= lanes) is True or self._numbers < code.value(
-                count - output, I32
-            )
+            left = count - output
+            is_output = (left >= self._reach) is True or self._numbers < code.value(left, I32)
             if not indices:
                 put(output, (select(is_output, values / self._divisors(at, output), 0),))
                 return ()
-            put(output, (values, select(is_output, indices[0].cast(I32), -1)))
+            put(output, (values, select(is_output, indices[0].cast(self._tap), blank[-1])))
             wide = indices[0].cast(I64).cast(U64 if indices[0].kind.bits == 64 else U32)
             return (faults[0] | code.value(every(is_output, wide >= taps), I32),)
 
         def blanks(start: Int, stop: Int) -> State:
-            for output in code.loop(start, stop, lanes, _UNROLL):
+            for output in code.loop(start, stop, step, _UNROLL):
                 put(output, blank)
             return faults
 
         def outputs() -> State:
             blanks(start, 0)
             blanks(count, stop)
-            return code.fold(larger(start, 0), smaller(stop, count), faults, copy, lanes, _UNROLL)
+            return code.fold(larger(start, 0), smaller(stop, count), faults, copy, step, _UNROLL)
 
         outer = zip(at, self._extents, strict=False)
         exists = every(*(every(o >= 0, o < extent.outputs) for o, extent in outer))
@@ -186,16 +193,17 @@ class _Piece:
         code, lanes, sizes = self._code, self._lanes, self._sizes
         total = sizes.planes * math.prod(extent.outputs for extent in self._extents)
         arrays = zip(self._kernel.elements[:-1], self._frame.arrays, strict=False)
-        starts = [(e, address + row * e.size + output * e.size) for e, address in arrays]
+        pixels = [(e, address, e.size * self._pixel) for e, address in arrays]
+        starts = [(e, address + row * size + output * size) for e, address, size in pixels]
 
         def load(count: "Int | None" = None) -> State:
             return tuple(element.load(code, at, lanes, 0, count) for element, at in starts)
 
         for _, address in () if known(sizes.ahead, 0) else starts:
             code.prefetch(address + sizes.ahead)
-        left = total - row - output
-        whole = (self._extents[-1].outputs - output >= lanes) is True or left >= lanes
-        return code.branch(whole, load, lambda: load(left), likely=True)
+        left, reach = total - row - output, self._reach
+        whole = (self._extents[-1].outputs - output >= reach) is True or left >= reach
+        return code.branch(whole, load, lambda: load(left * self._pixel), likely=True)
 
     def _divisors(self, at: Sequence[Int], output: Int) -> Value:
         code, divisors = self._code, self._code.value(self._sizes.divisor, I32)
@@ -209,12 +217,12 @@ class _Piece:
 
     def _staged(self, at: Sequence[Int]) -> tuple[Int, Int]:
         """The addresses of an output's value and tap."""
-        place: Int = MARGIN
+        place: Int = MARGIN * self._pixel
         for number, (output, pitch) in enumerate(zip(at, self._pitches, strict=True)):
             lead = 0 if number == len(at) - 1 else self._axes[number].reach[0]
             place += (output - self._firsts[number] - lead) * pitch
         values = self._frame.scratch + self._sizes.staged * I32.size
-        return values + place * self._kind.size, self._frame.scratch + place * I32.size
+        return values + place * self._kind.size, self._frame.scratch + place * self._tap.size
 
     def cell_number(self, plane: Int, run: Int) -> Int:
         """That of the first cell of a run along the first axis, in the whole result."""
@@ -241,25 +249,22 @@ class _Piece:
                 code.branch(phase == 0 or cell < size, more, likely=True)
 
     def _row(self, first: Int, staged: Sequence[Int], phases: Sequence[int], room: Int) -> None:
-        code, lanes, element = self._code, self._lanes, self._kernel.elements[-1]
-        stride, runs = self._axes[-1].stride, self._runs[-1]
-        address = self._frame.arrays[-1] + first * element.size
+        code, step, element = self._code, self._step, self._kernel.elements[-1]
+        stride, runs, size = self._axes[-1].stride, self._runs[-1], self._pixel * element.size
+        address = self._frame.arrays[-1] + first * size
 
         def write(fits: bool) -> None:
-            for run in code.loop(0, runs, lanes, _UNROLL if fits else 1):
+            for run in code.loop(0, runs, step, _UNROLL if fits else 1):
                 sums = [self._sum(staged, run, (*phases, phase)) for phase in range(stride)]
-                for start in range(0, stride * lanes, lanes):
+                for start in range(0, stride * step, step):
                     cell = run * stride + start
-                    needed = fits or cell < room
                     if (cell >= self._extents[-1].size) is not True:
-                        cells, count = (
-                            _interleaved(sums, start),
-                            None if fits else smaller(room - cell, lanes),
-                        )
-                        place = address + cell * element.size
-                        code.branch(needed, partial(element.store, code, place, cells, 0, count))
+                        cells, place = _interleaved(sums, start, self._pixel), address + cell * size
+                        count = None if fits else smaller((room - cell) * self._pixel, self._lanes)
+                        store = partial(element.store, code, place, cells, 0, count)
+                        code.branch(fits or cell < room, store)
 
-        fits = room >= (runs + (lanes - 1)) // lanes * lanes * stride
+        fits = room >= (runs + (step - 1)) // step * step * stride + (self._reach - step)
         code.branch(fits, partial(write, True), partial(write, False), likely=True)
 
     def _sum(self, staged: Sequence[Int], run: Int, phases: Sequence[int]) -> Value:
@@ -271,18 +276,19 @@ class _Piece:
             for axis, pitch, (move, tap) in zip(self._axes, self._pitches, sources, strict=True):
                 place, wanted = place + move * pitch, wanted * axis.kernel + tap
             values, taps = (
-                at + place * k.size + run * k.size
-                for at, k in zip(staged, (self._kind, I32), strict=True)
+                at + place * k.size + run * (self._pixel * k.size)
+                for at, k in zip(staged, (self._kind, self._tap), strict=True)
             )
             term = code.load(values, self._kind, lanes)
             if kernel.indexed:
-                term = select(code.load(taps, I32, lanes).equals(wanted), term, 0)
+                term = select(code.load(taps, self._tap, lanes).equals(wanted), term, 0)
             total = total + term if kernel.add else term
         return total
 
 
-def _interleaved(phases: Sequence[Value], start: int) -> Value:
-    """One vector, from `start`, of the lanes of the phases taken in turn."""
+def _interleaved(phases: Sequence[Value], start: int, pixel: int) -> Value:
+    """One vector, from the pixel `start`, of the pixels of the phases taken in turn."""
     stride, lanes = len(phases), phases[0].lanes
-    picks = [cell % stride * lanes + cell // stride for cell in range(start, start + lanes)]
+    cells = [(start + lane // pixel, lane % pixel) for lane in range(lanes)]
+    picks = [n % stride * lanes + min(n // stride * pixel + part, lanes - 1) for n, part in cells]
     return phases[0].pick(picks, phases[1]) if stride == 2 else join(phases).pick(picks)

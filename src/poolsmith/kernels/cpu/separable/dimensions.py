@@ -121,7 +121,9 @@ def dimensions(
     border_of = {a: b for a, b in zip(pool.axes, borders, strict=False) if b.before or b.after}
     in_window = pool.numbering is not None and pool.numbering.scope == "window"
     dims: list[Dim] = []
-    for axis in (result if broadcast else source).order():
+    # Planes of one cell lie in any order, so the result's decides.
+    open_order = all(w.size == 1 for w in pool.windows) and source.is_packed(result.order())
+    for axis in (result if broadcast or open_order else source).order():
         windows, weight = windows_of.get(axis), weights[axis]
         if windows and not scaled and axis not in border_of and _is_identity(windows):
             windows, weight = None, 0 if in_window else weight
