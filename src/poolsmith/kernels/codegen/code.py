@@ -158,6 +158,8 @@ class Code:
 
     def load(self, address: Int, kind: Kind = I64, lanes: int = 1) -> Value:
         held = llvm_type(kind, lanes)
+        if self._masks(kind, lanes):
+            return self.load_masked(address, kind, self._own_lanes(lanes))
         exact = ir.VectorType(held.element, lanes) if lanes > 1 else held
         node = self.builder.load(self.pointer(address), typ=exact, align=self._alignment(kind))
         if exact != held:
@@ -167,9 +169,32 @@ class Code:
     def store(self, address: Int, value: Int) -> None:
         stored = value if isinstance(value, Value) else self.value(value)
         node, lanes = stored.node, stored.lanes
+        if self._masks(stored.kind, lanes):
+            self.store_masked(address, stored, self._own_lanes(lanes))
+            return
         if lanes > 1 and lanes != node.type.count:
             node = shuffle(self.builder, node, node, range(lanes), lanes)
         self.builder.store(node, self.pointer(address), align=self._alignment(stored.kind))
+
+    def load_masked(self, address: Int, kind: Kind, mask: Value) -> Value:
+        """The other lanes hold zeros."""
+        zeros = self.value(0, kind, mask.lanes)
+        nodes = [self.pointer(address), llvm_type(I32)(1), mask.node, zeros.node]
+        node = call(self.builder, f"llvm.masked.load.{zeros.suffix}.p0", zeros.node.type, nodes)
+        return Value(self.builder, node, kind, mask.lanes)
+
+    def store_masked(self, address: Int, value: Value, mask: Value) -> None:
+        nodes = value.node, self.pointer(address), llvm_type(I32)(1), mask.node
+        self.intrinsic(f"llvm.masked.store.{value.suffix}.p0", *nodes)
+
+    def _masks(self, kind: Kind, lanes: int) -> bool:
+        """Whether one masked access can stand for the pieces of a vector with an odd length."""
+        machine, odd = self.machine, lanes & lanes - 1 > 0
+        return odd and machine.has("avx512bw") and 128 < lanes * kind.bits < machine.vector_bits
+
+    def _own_lanes(self, lanes: int) -> Value:
+        held = llvm_type(BOOL, lanes)
+        return Value(self.builder, held([n < lanes for n in range(held.count)]), BOOL, lanes)
 
     def prefetch(self, address: Int, level: int = 1) -> None:
         """Ask for a cache line. It is only a hint, so any address is safe."""

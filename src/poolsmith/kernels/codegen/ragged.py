@@ -1,9 +1,7 @@
 """Loads and stores of a part of a vector, for the end of a row. No other byte is touched."""
 
-from llvmlite import ir
-
 from poolsmith.kernels.codegen.code import Code
-from poolsmith.kernels.codegen.vector import BOOL, I32, Int, Kind, Value, call, llvm_type
+from poolsmith.kernels.codegen.vector import BOOL, I32, Int, Kind, Value
 
 
 def first_lanes(code: Code, count: Int, lanes: int, backwards: bool = False) -> Value:
@@ -20,10 +18,7 @@ def load_part(
     """The first `count` lanes, or the last; from 1 to `lanes`. Others hold zeros or copies."""
     skipped = lanes - count if last else 0
     if code.machine.masks_loads(kind.bits):
-        zeros, mask = code.value(0, kind, lanes), first_lanes(code, count, lanes, last)
-        nodes = [code.pointer(address), llvm_type(I32)(1), mask.node, zeros.node]
-        node = call(code.builder, f"llvm.masked.load.{zeros.suffix}.p0", zeros.node.type, nodes)
-        return Value(code.builder, node, kind, lanes)
+        return code.load_masked(address, kind, first_lanes(code, count, lanes, last))
     if isinstance(count, int):
         piece = _piece(count)
         low, high = (
@@ -47,9 +42,7 @@ def store_first(code: Code, address: Int, value: Value, count: Int) -> None:
         for lane in sorted({0, count - piece}):
             code.store(address + lane * kind.size, value.pick(range(lane, lane + piece)))
     elif code.machine.masks_stores:
-        mask = first_lanes(code, count, value.lanes)
-        nodes = [value.node, code.pointer(address), llvm_type(I32)(1), mask.node]
-        call(code.builder, f"llvm.masked.store.{value.suffix}.p0", ir.VoidType(), nodes)
+        code.store_masked(address, value, first_lanes(code, count, value.lanes))
     else:
         whole = count >= value.lanes
         code.branch(

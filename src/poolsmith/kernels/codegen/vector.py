@@ -164,6 +164,11 @@ class Value:
         node = self.builder.fcmp_unordered("uno", self.node, self.node)
         return Value(self.builder, node, BOOL, self.lanes)
 
+    def with_lanes(self, lanes: int) -> "Value":
+        """The same register, with more or fewer of its spare lanes counted."""
+        assert _held(lanes) == _held(self.lanes)
+        return Value(self.builder, self.node, self.kind, lanes)
+
     def any(self) -> "Value":
         """Whether any lane of an integer vector is not zero. Its length is a power of two."""
         name = f"llvm.vector.reduce.or.{self.suffix}"

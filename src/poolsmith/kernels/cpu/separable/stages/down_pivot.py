@@ -7,16 +7,12 @@ from typing import Any, Self
 
 from poolsmith.core.windows import ceil_div
 from poolsmith.kernels.codegen.code import State
-from poolsmith.kernels.codegen.vector import Int, every
+from poolsmith.kernels.codegen.vector import Int, every, known
 from poolsmith.kernels.cpu.separable.dimensions import Dim
 from poolsmith.kernels.cpu.separable.passes import Pass
 from poolsmith.kernels.cpu.separable.rows import Input
 from poolsmith.kernels.cpu.separable.sizes import Form
-from poolsmith.kernels.cpu.separable.stage import (
-    Room,
-    TileDraft,
-    Traits,
-)
+from poolsmith.kernels.cpu.separable.stage import Room, TileDraft, Traits, power_of_two
 from poolsmith.kernels.cpu.separable.stages.pivots import Drift, Group, Pivoted, each_group
 from poolsmith.kernels.cpu.tuning import PAGE
 
@@ -65,7 +61,10 @@ def _each_column(step: Pass[DownPivot]) -> None:
         for group in each_group(step, size, unroll=3 if held else 1):
             for position in tile.code.cover(start, length, lanes):
                 column = _Column(step, group, at, position, lanes, held)
-                column.emit(size if small else group.count)
+                emit = partial(column.emit, size if small else group.count)
+                # Testing each row is much of the work of a narrow table.
+                narrow = known(length, lanes) and not small and step.stage.pixels == lanes
+                tile.code.branch(narrow and group.is_inside(), partial(emit, True), emit, True)
 
 
 def _column_vectors(step: Pass[DownPivot]) -> int:
@@ -96,10 +95,18 @@ class _Column:
         self._tile, self._reducer, self._number = step.tile, step.tile.reducer, step.stage.dims[0]
         self._form = step.tile.axes[self._number].form
         self._drift = Drift(self._reducer, self._form.kernel)
+        is_part = lanes * self._reducer.kinds[0].bits < step.tile.code.machine.vector_bits
+        self._room = power_of_two(2 * lanes - 1) if is_part else lanes
+        """For a suffix in scratch memory, where a whole vector is quicker to store than a part."""
         self._suffixes: dict[int, State] = {}
+        self._inside = False
 
-    def emit(self, windows: Int) -> None:
-        """`windows` is at least the group's count. If suffixes are held, it is a number."""
+    def emit(self, windows: Int, inside: bool = False) -> None:
+        """`windows` is at least the group's count. If suffixes are held, it is a number.
+
+        `inside` promises that it is the count, and that every row is a cell.
+        """
+        self._inside = inside
         code, group, reducer, drift = self._tile.code, self._group, self._reducer, self._drift
         blank, last = drift.widened(reducer.identity(self._lanes)), windows - 1
 
@@ -165,7 +172,8 @@ class _Column:
             return reducer.merge(so_far, drift.widened(merged))
         for row in (first + offset for offset in range(rows)):
             arms = partial(with_row, row, so_far), partial(tuple, so_far)
-            so_far = self._tile.code.branch(every(row >= group.low, row < group.high), *arms, True)
+            is_cell = self._inside or every(row >= group.low, row < group.high)
+            so_far = self._tile.code.branch(is_cell, *arms, True)
         return so_far
 
     def _moved(self, position: Int) -> list[Int]:
@@ -178,9 +186,11 @@ class _Column:
         if self._held and isinstance(window, int):
             self._suffixes[window] = suffix
         else:
-            self._tile.store(self._tile.sizes.tiling.kept + window * self._lanes, suffix)
+            padded = tuple(field.with_lanes(self._room) for field in suffix)
+            self._tile.store(self._tile.sizes.tiling.kept + window * self._room, padded)
 
     def _kept(self, window: Int) -> State:
         if self._held and isinstance(window, int):
             return self._suffixes[window]
-        return self._tile.load(self._tile.sizes.tiling.kept + window * self._lanes, self._lanes)
+        padded = self._tile.load(self._tile.sizes.tiling.kept + window * self._room, self._room)
+        return tuple(field.with_lanes(self._lanes) for field in padded)

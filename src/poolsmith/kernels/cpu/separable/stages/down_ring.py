@@ -75,6 +75,8 @@ class DownRing(Banded):
         lanes, most = room.traits.lanes, min(self.pixels, room.lanes)
         if forms[-1].pooled:
             return self
+        if room.may_mask and room.shortest == room.tile < lanes:  # a table's columns, all at once
+            return self.with_pixels(room.shortest)
         return self.with_pixels(
             widest_cover(room.tile, lanes, most) if most > lanes else power_of_two(most)
         )

@@ -16,7 +16,7 @@ from typing import Any
 from poolsmith.core.windows import ceil_div
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.reducer import Reducer
-from poolsmith.kernels.codegen.vector import F32, F64, Int, clamp, larger, smaller
+from poolsmith.kernels.codegen.vector import F32, F64, Int, Predicate, clamp, every, larger, smaller
 from poolsmith.kernels.cpu.separable.geometry import TileAxis
 from poolsmith.kernels.cpu.separable.passes import SHORT_SUM, Pass
 from poolsmith.kernels.cpu.separable.stage import (
@@ -74,6 +74,11 @@ class Group:
 
     def cell(self, position: Int) -> Int:
         return self._base + position * self._dilation
+
+    def is_inside(self) -> Predicate:
+        """Whether no window holds padding."""
+        stop = self.start(self.count - 1) + self.kernel
+        return every(self.start(0) >= self.low, stop <= self.high)
 
     def clipped(self, position: Int) -> Int:
         nearest: Int = clamp(position, self.low, self.high)
