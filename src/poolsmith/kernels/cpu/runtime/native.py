@@ -135,6 +135,7 @@ def _module(machine: Machine) -> ir.Module:
     _emit_spin(spin, _address(spin, "team"))
     _emit_probe(Code(module, machine, "probe", 1, returns=True))
     _emit_share(Code(module, machine, "share", 1))
+    _emit_tasks(Code(module, machine, "tasks", 4))
     _emit_run(Code(module, machine, "run", 3, returns=True))
     _emit_shortcut(Code(module, machine, "shortcut", 3, returns=True))
     return module
@@ -182,11 +183,13 @@ def _without_the_gil(code: Code, body: Callable[[], object]) -> None:
     _call(code, "PyEval_RestoreThread", released)
 
 
-def _stretch_start(first: Int, stop: Value, stretches: Value, number: Int) -> Value:
+def _stretch_start(first: Value, stop: Value, stretches: Value, number: Int) -> Value:
     return (stop - first) * number // stretches + first
 
 
-def _do_tasks(code: Code, job: Value, first: Int, threads: Value, launcher: Value) -> None:
+def _emit_tasks(code: Code) -> None:
+    """Does a job's tasks from the first on, alone or with a team."""
+    job, first, threads, launcher = code.arguments
     shared = (code.stack((_COUNTERS // LINE + _MOST_STRETCHES + 1) * LINE // 8) + LINE) & -LINE
     stop, stretches = code.load(job + STOP), smaller(threads, _MOST_STRETCHES)
 
@@ -208,6 +211,7 @@ def _do_tasks(code: Code, job: Value, first: Int, threads: Value, launcher: Valu
         code.call(launcher, _address(code, "share"), shared, threads, 0)
 
     code.branch(threads > 1, together, alone)
+    code.finish()
 
 
 def _emit_run(code: Code) -> None:
@@ -216,7 +220,7 @@ def _emit_run(code: Code) -> None:
     threads, launcher, first, stop = (_call(code, "PyLong_AsVoidPtr", n) for n in numbers)
     job = _new_job(code, table, scratch, stop)
     _store_addresses(code, job + ARRAYS, arrays, code.load(numbers[0] + _TYPE_OFFSET))
-    _without_the_gil(code, partial(_do_tasks, code, job, first, threads, launcher))
+    _without_the_gil(code, partial(_call, code, "tasks", job, first, threads, launcher))
     code.finish(_call(code, "PyBool_FromLong", code.load(job + STATUS)))
 
 
@@ -253,7 +257,7 @@ def _emit_shortcut(code: Code) -> None:
         lambda: code.store(job + ARRAYS + 8, code.load(outputs + DATA_OFFSET)),
         lambda: _store_addresses(code, job + ARRAYS + 8, outputs),
     )
-    work = partial(_do_tasks, code, job, 0, threads, launcher)
+    work = partial(_call, code, "tasks", job, 0, threads, launcher)
     code.branch(keeps_gil > 0, work, lambda: _without_the_gil(code, work))
     _call(code, "PyMem_Free", room)
     reported = code.load(job + STATUS) > 0
