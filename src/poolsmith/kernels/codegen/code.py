@@ -253,7 +253,12 @@ class Code:
         call(self.builder, name, ir.VoidType(), nodes)
 
     def pointer(self, address: Int) -> ir.Value:
-        return self.builder.inttoptr(self.value(address).node, _POINTER)
+        """Given whole addresses, LLVM may keep a counter on the stack for each one of a loop."""
+        base, offset = (word := self.value(address)).parts or (word, 0)
+        pointer = self.builder.inttoptr(base.node, _POINTER)
+        if not offset:
+            return pointer
+        return self.builder.gep(pointer, [llvm_type(I64)(offset)], source_etype=ir.IntType(8))
 
     def _typed_pointer(self, address: Int) -> ir.Value:
         return self.builder.inttoptr(self.value(address).node, llvm_type(I64).as_pointer())

@@ -73,19 +73,21 @@ def constant(builder: ir.IRBuilder, kind: Kind, numbers: Sequence[float]) -> "Va
 class Value:
     """`lanes` elements of one kind; a single lane is a scalar, and spreads when it meets more."""
 
-    __slots__ = ("builder", "kind", "lanes", "node")
+    __slots__ = ("builder", "kind", "lanes", "node", "parts")
 
     def __init__(self, builder: ir.IRBuilder, node: ir.Value, kind: Kind, lanes: int = 1) -> None:
         self.builder, self.node, self.kind, self.lanes = builder, node, kind, lanes
+        self.parts: tuple[Value, int] | None = None
+        """For a word that is known to be some other value plus a number: those two."""
 
     def __bool__(self) -> bool:
         raise TypeError("a run-time value has no truth while code is built: use branch or select")
 
     def __add__(self, other: Operand) -> "Value":
-        return self if self._is(other, 0) else self._binary(other, "fadd", "add")
+        return self if self._is(other, 0) else self._summed(other, 1, "fadd", "add")
 
     def __sub__(self, other: Operand) -> "Value":
-        return self if self._is(other, 0) else self._binary(other, "fsub", "sub")
+        return self if self._is(other, 0) else self._summed(other, -1, "fsub", "sub")
 
     def __rsub__(self, other: float) -> "Value":
         return self.like(other) - self
@@ -93,7 +95,11 @@ class Value:
     def __mul__(self, other: Operand) -> "Value":
         if isinstance(other, Value) and self.number is not None and other.number is not None:
             return self.like(self.number * other.number)
-        return self if known(other, 1) else self._binary(other, "fmul", "mul")
+        if known(other, 1):
+            return self
+        if self.parts and isinstance(other, int):
+            return self.parts[0]._binary(other, "", "mul")._plus(self.parts[1] * other)
+        return self._binary(other, "fmul", "mul")
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -218,6 +224,8 @@ class Value:
     def cast(self, kind: Kind) -> "Value":
         """The same number in another kind; floats truncate, and integers wrap."""
         source, wider = self.kind, kind.bits > self.kind.bits
+        if kind == source:
+            return self
         if source.family == "f" and kind.family == "f":
             method = "fpext" if wider else "fptrunc"
         elif source.family == "f":
@@ -275,6 +283,25 @@ class Value:
         total = high * 2.0**53 + low
         nearest: Value = select(fits, total, total * 2.0**22)
         return nearest
+
+    def _summed(self, other: Operand, sign: int, *methods: str) -> "Value":
+        """Numbers are kept apart, so that the addresses of a loop are seen to share a few bases."""
+        if self.kind != I64 or self.lanes > 1 or self.number is not None:
+            return self._binary(other, *methods)
+        base, number = self.parts or (self, 0)
+        if isinstance(other, int):
+            return base._plus(number + sign * other)
+        if not isinstance(other, Value) or other.lanes > 1:
+            return self._binary(other, *methods)
+        second, more = other.parts or (other, 0)
+        return base._binary(second, *methods)._plus(number + sign * more)
+
+    def _plus(self, number: int) -> "Value":
+        if not number:
+            return self
+        total = self._binary(number, "", "add")
+        total.parts = (self, number) if abs(number) < 2**31 else None
+        return total
 
     def _is(self, other: Operand, neutral: int) -> bool:
         return self.kind.family != "f" and known(other, neutral)
