@@ -259,7 +259,9 @@ def test_boxes_of_integers_take_running_sums(seed, vary, combiners):
 def test_running_sums_of_64_bit_integers_give_way_only_to_large_cells(seed, vary, monkeypatch):
     vary(seed)
     rng, gave_way, bind = np.random.default_rng(seed), [], forward.bind_windows
-    monkeypatch.setattr(forward, "bind_windows", lambda *a, **k: gave_way.append(1) or bind(*a, **k))
+    monkeypatch.setattr(
+        forward, "bind_windows", lambda *a, **k: gave_way.append(1) or bind(*a, **k)
+    )
     dtype, mode = np.dtype(pick(rng, "i8", "u8")), pick(rng, None, *PAD_MODES)
     shape = rng.integers(20, 60), rng.integers(20, pick(rng, 60, 900)), pick(rng, 1, 2)
     name, kernel = pick(rng, "sum_pool", "avg_pool"), rng.integers(7, 16, 2).tolist()

@@ -100,7 +100,12 @@ def _bind(operation: Windowed, layouts: Sequence[Layout]) -> BoundKernel:
         from poolsmith.kernels.cpu.direct.binding import bind_direct  # slow to import, and rarer
 
         direct = bind_direct(operation, layouts)
-        if direct and isinstance(inner, Pool) and inner.reduction.linear and inner.dtype.itemsize > 4:
+        if (
+            direct
+            and isinstance(inner, Pool)
+            and inner.reduction.linear
+            and inner.dtype.itemsize > 4
+        ):
             wide = cache(partial(_bind_merging, operation, layouts))
             return lambda x, out: direct(x, out) and wide()(x, out)
         if direct:

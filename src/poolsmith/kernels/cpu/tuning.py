@@ -58,6 +58,8 @@ class Tuning:
     # Bands of output rows.
     most_band_taps: int = 9
     tallest_band: int = 4
+    small_plane: int = 8
+    """Steps of a plane whose bands are written out, which turns their borders into numbers."""
 
     # Down a ring.
     longest_ring: int = 7
@@ -65,6 +67,8 @@ class Tuning:
     """Taps along the row. With more, the merges that a network shares outweigh its shifts."""
     widest_ring_of_bytes: int = 5
     """The same for their sums, whose narrow lanes take two instructions to shift."""
+    widest_ring_of_pixels: int = 3
+    """The same for wide lanes with channels. It is 0 where each load splits a cache line."""
     short_row: int = 8
     """Vectors in a row so short that its plane stays cached while it is taken by columns."""
 
@@ -130,6 +134,9 @@ def _adapted(usual: Tuning, machine: Machine) -> Tuning:
         staged_bytes=min(usual.staged_bytes, caches.first // 2),
         ring_bytes=caches.second // 4,
         widest_ring=5 if split else usual.widest_ring,
+        widest_ring_of_pixels=5
+        if split
+        else usual.widest_ring_of_pixels * (machine.vector_bits < 512),
         reloads_beat_shifts=split,
         longest_upright_block=8 if machine.has("avx512vbmi") else usual.longest_upright_block,
     )

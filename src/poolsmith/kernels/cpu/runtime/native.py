@@ -15,7 +15,17 @@ from poolsmith.core.dtypes import Array
 from poolsmith.kernels import store
 from poolsmith.kernels.codegen.code import Code, State
 from poolsmith.kernels.codegen.machine import Machine
-from poolsmith.kernels.codegen.vector import F32, I32, I64, Int, Value, larger, llvm_type, select, smaller
+from poolsmith.kernels.codegen.vector import (
+    F32,
+    I32,
+    I64,
+    Int,
+    Value,
+    larger,
+    llvm_type,
+    select,
+    smaller,
+)
 from poolsmith.kernels.cpu.runtime.cpython import builtin, c_function
 from poolsmith.kernels.cpu.runtime.host import DETECTED
 from poolsmith.kernels.cpu.runtime.loader import Loaded, llvm_lock, object_code

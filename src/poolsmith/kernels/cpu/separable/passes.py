@@ -35,7 +35,7 @@ class Pass(Generic[_Stage]):
         return [number for number in self.stage.dims if number < len(self.runs) - 1]
 
     def rows(
-        self, steps: Mapping[int, int | None] = {}, at: tuple[Int, ...] = ()
+        self, steps: Mapping[int, int | None] = {}, at: tuple[Int, ...] = (), unroll: int = 1
     ) -> Iterator[tuple[Int, ...]]:
         """Loops over the rows to write. A dimension with a step of None stays at its start."""
         if len(at) == len(self.runs) - 1:
@@ -49,15 +49,12 @@ class Pass(Generic[_Stage]):
         if not at and self.tile.interleaved:
             steps = {**steps, 0: None}
         (start, length), pace = self.runs[len(at)], steps.get(len(at), 1)
-        # A few irregular windows are written out, which turns their bounds into numbers.
-        form = self.tile.axes[len(at)].form
-        unroll = (
-            self.tile.tuning.few_windows
-            if form.pooled and not form.kernel and len(at) == len(self.runs) - 2
-            else 1
-        )
-        for offset in self.tile.code.loop(0, length, pace, unroll) if pace else (0,):
-            yield from self.rows(steps, (*at, start + offset))
+        form, most = self.tile.axes[len(at)].form, 1
+        if form.pooled and len(at) == len(self.runs) - 2:
+            # A few irregular windows are written out, which turns their bounds into numbers.
+            most = unroll if form.kernel else self.tile.tuning.few_windows
+        for offset in self.tile.code.loop(0, length, pace, most) if pace else (0,):
+            yield from self.rows(steps, (*at, start + offset), unroll)
 
     def cover(
         self, start: Int, length: Int, lanes: int, unroll: int = 1
@@ -100,6 +97,15 @@ class Pass(Generic[_Stage]):
             )
         return self.stage.wide or lanes
 
+    def _window_bytes(self) -> int:
+        """How far a window reaches in the input, where that is known."""
+        extents = (self.tile.axes[number].extent for number in self.outer[:1])
+        reach = sum(
+            abs((e.stop - e.start) // e.scale * e.strides[0]) for e in extents if self.tile.ahead
+        )
+        assert isinstance(reach, int)
+        return reach
+
     def _inner_reader(self, at: Sequence[Int]) -> RowReader:
         tile, readers = self.tile, []
         axes = [tile.axes[number] for number in self.outer]
@@ -120,16 +126,20 @@ class Pass(Generic[_Stage]):
         merge = self.merger(at)
         return lambda position, lanes, count=None: merge([position], lanes, count)
 
-    def merger(self, at: Sequence[Int]) -> Callable[[Sequence[Int], int, "Int | None"], State]:
+    def merger(
+        self, at: Sequence[Int], whole_rows: bool = False
+    ) -> Callable[[Sequence[Int], int, "Int | None"], State]:
         """Merges the vectors at several positions, in one pass down the window at `at`."""
         tile, reducer = self.tile, self.tile.reducer
         windows = [(number, tile.axes[number].window(at[number])) for number in self.outer]
+        # A pass that leaps about in a large window would ask for lines that it reads much later.
+        prefetches = (whole_rows and len(windows) == 1) or self._window_bytes() <= tile.ahead
 
         def merged(
             row: Sequence[Int], depth: int, places: Sequence[Int], lanes: int, count: "Int | None"
         ) -> State:
             if depth == len(windows):
-                read = self.source.reader(row)
+                read = self.source.reader(row, prefetches)
                 return sum((read(place, lanes, count) for place in places), ())
             number, window = windows[depth]
             form, extent = tile.axes[number].form, tile.axes[number].extent

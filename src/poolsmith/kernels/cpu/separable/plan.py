@@ -77,6 +77,8 @@ def plan(
         tiling = Tiler(extents, forms, stages, traits, size).tiling()
     stages = fitted(stages, forms, extents[-1], tiling.tiles[-1], traits, elements, machine)
 
+    # Several streams at once must each ask for less, or they crowd the cache's first level.
+    crowded = interleaved or (stages[0].reads_bands and nbytes[0] <= caches.last)
     rounding = pool.rounding
     sizes = KernelSizes(
         extents,
@@ -89,7 +91,7 @@ def plan(
         struct.unpack("q", struct.pack("d", rounding.ratio))[0],
         dims[-1].cells,
         ones,
-        caches.prefetch_distance(nbytes[0]) // (tuning.streams if interleaved else 1),
+        caches.prefetch_distance(nbytes[0]) // (tuning.streams if crowded else 1),
         int(interleaved),
     )
     scratch = tiling.capacity * size + stages[-1].table_bytes(tiling.tiles[-1])
@@ -116,7 +118,13 @@ def _typed(
     lanes = max(machine.vector_bits // arithmetic.total.bits, 1)
     if I128 in (arithmetic.total, arithmetic.quotient):
         lanes = 1
-    sums_bytes = (elements[0].size, arithmetic.total.size) == (1, 2)
+    widest_ring = (
+        tuning.widest_ring
+        if pixel == 1 or arithmetic.total.size < 4
+        else tuning.widest_ring_of_pixels
+    )
+    if (elements[0].size, arithmetic.total.size) == (1, 2):
+        widest_ring = tuning.widest_ring_of_bytes
     traits = Traits(
         tuning=tuning,
         pixel=pixel,
@@ -132,7 +140,7 @@ def _typed(
         dense_output=all(dense[1:]),
         result_size=elements[1].size,
         dear_shifts=tuning.reloads_beat_shifts and elements[0].size == arithmetic.total.size >= 4,
-        widest_ring=tuning.widest_ring_of_bytes if sums_bytes else tuning.widest_ring,
+        widest_ring=widest_ring,
     )
     return elements, traits, sum(kind.size for kind in arithmetic.kinds)
 

@@ -127,6 +127,11 @@ class Stage:
         """Whether it cannot read the input itself."""
         return False
 
+    @property
+    def reads_bands(self) -> bool:
+        """Whether it moves along several rows of pixels at once, with channels in its vectors."""
+        return False
+
     def reads_whole_pixels(self, traits: Traits) -> bool:
         """Whether each of its loads starts and ends with a pixel, as a mirrored row needs."""
         return True

@@ -59,6 +59,11 @@ class AlongNetwork(Banded):
             return None
         tallest = (traits.registers - tuning.network_spare_registers) // (carried + vectors)
         stage = cls((len(dims) - 1,), pixels, before=windows.before, reloads=loaded)
+        # A band that shares its rows reads them in order, which beats a pivot's fewer merges.
+        if dims[-1].count >= 2 * pixels and not reloads:
+            banded = stage.taking(outer, tallest, forms, traits, heavy=True)
+            if banded.band > 1:
+                return banded
         return stage.taking(outer, tallest, forms, traits)
 
     def fitted(self, room: Room, forms: Sequence[Form]) -> Self:
@@ -84,7 +89,8 @@ class AlongNetwork(Banded):
         idempotent = step.tile.reducer.reduction.idempotent
         plan = network(step.tile.row.form, self.before, idempotent, self.reloads)
         steps = _count_steps(step, plan)
-        each_band(step, step.outer, {}, lambda band: _Sweep(step, band, plan).emit(steps))
+        few = step.tile.tuning.small_plane // steps.total if isinstance(steps.total, int) else 1
+        each_band(step, step.outer, {}, lambda band: _Sweep(step, band, plan).emit(steps), few or 1)
 
 
 class _Steps(NamedTuple):

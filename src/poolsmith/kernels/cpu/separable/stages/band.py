@@ -27,16 +27,24 @@ class Banded(Stage):
     """The padding ahead of the row's first cell."""
 
     def taking(
-        self, outer: Sequence[int], tallest: int, forms: Sequence[Form], traits: Traits
+        self,
+        outer: Sequence[int],
+        tallest: int,
+        forms: Sequence[Form],
+        traits: Traits,
+        heavy: bool = False,
     ) -> Self:
-        """The same stage, with as many of the last `outer` dimensions as have short windows."""
+        """The same stage, with as many of the last `outer` dimensions as have short windows.
+
+        Those that overlap heavily are left to a pivot, unless `heavy`.
+        """
         tuning, fused, taps = traits.tuning, list[int](), 1
         for number in reversed(outer):
             form = forms[number]
             taps *= form.kernel
             if not 0 < taps <= tuning.most_band_taps:
                 break
-            if form.kernel >= tuning.heavy_overlap * form.stride:
+            if form.kernel >= tuning.heavy_overlap * form.stride and not heavy:
                 break
             fused.insert(0, number)
         band = 1
@@ -70,6 +78,7 @@ def each_band(
     across: Sequence[int],
     steps: dict[int, int | None],
     emit: Callable[["Band"], None],
+    unroll: int = 1,
 ) -> None:
     """Loop over a tile's bands, and over its other dimensions by `steps`."""
     tile = step.tile
@@ -79,7 +88,7 @@ def each_band(
 
     # Borders cost a sum masks and divisors, so once sizes are hot they get code of their own.
     apart = isinstance(tile.row.extent.size, int) and not tile.reducer.reduction.idempotent
-    for at in step.rows(steps | dict.fromkeys(across[-1:], step.stage.band)):
+    for at in step.rows(steps | dict.fromkeys(across[-1:], step.stage.band), (), unroll):
         arms = partial(emit_at, at, True), partial(emit_at, at, False)
         tile.code.branch(apart and _is_inner(step, across, at), *arms, likely=True)
 

@@ -86,6 +86,6 @@ def _whole_rows(step: Pass[DownPlain], starts: Sequence[Int]) -> None:
     """One pass down each window, in memory order."""
     fields = len(step.tile.reducer.kinds)
     for at in step.rows():
-        write, row = step.sink.writer(at), step.merger(at)(starts, step.stage.pixels, None)
+        write, row = step.sink.writer(at), step.merger(at, True)(starts, step.stage.pixels, None)
         for first, start in zip(range(0, len(row), fields), starts, strict=True):
             write(start, row[first : first + fields])

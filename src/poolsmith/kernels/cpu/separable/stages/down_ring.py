@@ -7,7 +7,7 @@ merge in the same order. A pooled row is reduced as it is read, by shifted loads
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
@@ -54,12 +54,21 @@ class DownRing(Banded):
             stage = cls((number,), traits.lanes * (1 if traits.has_keys else 2))
             # Rows a whole number of pages apart share a set of the cache, which holds only a few.
             crowded = bool(others) and dims[others[-1]].strides[0] % PAGE == 0
-            return stage.taking(others, 2 if crowded else tuning.tallest_band, forms, traits)
+            stage = stage.taking(others, 2 if crowded else tuning.tallest_band, forms, traits)
+            return stage._fitting_registers(form, row, traits)
         windows = row.windows
         if not (isinstance(windows, Sliding) and _loads_shifted(row, windows, forms[-1], traits)):
             return None
         reduced, ends = (number, len(dims) - 1), row.border or windows
         return cls(reduced, traits.lanes, before=ends.before, after=ends.after)
+
+    def _fitting_registers(self, form: Form, row: Dim, traits: Traits) -> Self:
+        """With half the band, if the rows that wait then need no ring in scratch memory."""
+        vectors = ceil_div(row.size, traits.lanes) * traits.fields
+        waiting = vectors * ceil_div(form.kernel - form.stride, form.stride) * self.band
+        room = traits.registers - traits.tuning.spare_registers
+        halves = self.band > 1 and room < waiting <= 2 * room
+        return replace(self, band=self.band // 2) if halves else self
 
     def reads_flat(self, dims: Sequence[Dim], traits: Traits) -> bool:
         """Whether a stage before it may take a plane's rows as one."""
@@ -80,6 +89,10 @@ class DownRing(Banded):
         return self.with_pixels(
             widest_cover(room.tile, lanes, most) if most > lanes else power_of_two(most)
         )
+
+    @property
+    def reads_bands(self) -> bool:
+        return self.band > 1
 
     def least_outputs(self, number: int, draft: TileDraft, least: int) -> int:
         moving = self._moving(draft.forms)
