@@ -87,8 +87,8 @@ class Native(NamedTuple):
     whether the kernel reported. An array may be given as its address."""
     shortcut: Callable[..., Array | tuple[Array, ...] | Literal[False]]
     """`shortcut(owner, table, terms, new_outputs, threads, launcher, x)` fills `new_outputs(x)`,
-    and returns them. `terms` are the tasks, whether to keep the GIL, whether the outputs are one bare
-    array, and the address of the dtype, the rank, shape and strides that `x` must have. False
+    and returns them. `terms` are the tasks, whether to keep the GIL, whether the outputs are one
+    bare array, and the address of the dtype, the rank, shape and strides that `x` must have. False
     leaves the call to Python: `x` is laid out otherwise, the call is due to be timed, or the kernel
     reported."""
     launcher: int
