@@ -83,7 +83,12 @@ class Family(Registered):
             return None
         if specs != operation.inputs:
             return None
-        return TensorLaunch(operation, tensors, is_channels_last(tensors[0], len(attributes[0])))
+        return TensorLaunch(operation, tensors, self._is_last(tensors[0], len(attributes[0])))
+
+    def _is_last(self, x: Tensor, rank: int) -> bool:
+        """Whether PyTorch's result has channels last. Two of its signals never do."""
+        copies = self.family in ("max_pool", "max_unpool") and not self.indices
+        return not (rank == 1 and copies) and is_channels_last(x, rank)
 
     def _run(self, launch: TensorLaunch, args: Sequence[Any]) -> list[Tensor]:
         return launch(*args[: self.tensors])
@@ -106,7 +111,7 @@ class Family(Registered):
         return f"{self.family}{rank}d", keywords
 
     def _allocate(self, args: Sequence[Any], like: Sequence[Tensor]) -> list[Tensor]:
-        channels_last = is_channels_last(args[0], len(args[self.tensors]))
+        channels_last = self._is_last(args[0], len(args[self.tensors]))
         return [empty(args[0], y.shape, y.dtype, channels_last) for y in like]
 
 

@@ -40,11 +40,16 @@ def is_channels_last(x: Tensor, rank: int) -> bool:
     """Whether PyTorch takes `x`, with `rank` pooled axes, for a channels-last batch."""
     if x.dim() != rank + 2 or x.stride(1) > x.stride(-1):  # spares most calls the slow, full rule
         return False
+    if rank == 1:  # it pools a signal as an image of one row
+        batch, channel, step = x.stride()
+        return channel > 0 and channel * x.shape[1] <= step != channel and step * x.shape[2] <= batch
     return suggest_memory_format(x) != torch.contiguous_format
 
 
 def empty(x: Tensor, shape: Sequence[int], dtype: torch.dtype, channels_last: bool) -> Tensor:
     """A new tensor on the device of `x`."""
+    if channels_last and len(shape) == 3:
+        return torch.empty_permuted(shape, (0, 2, 1), dtype=dtype, device=x.device)
     last = torch.channels_last if len(shape) == 4 else torch.channels_last_3d
     order = last if channels_last else torch.contiguous_format
     return torch.empty(shape, dtype=dtype, device=x.device, memory_format=order)

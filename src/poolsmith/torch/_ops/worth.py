@@ -21,15 +21,15 @@ _TAPS, _TAPS_WITH_GRADIENT, _TAPS_WITH_PLANNING = 2_500, 16_000, 150_000
 # How many times more its channels-last loops get through, at most.
 _LANES_OF_MAXIMA, _LANES_WITH_GRADIENT, _LANES = 16, 24, 64
 _ANY_WINDOW = 600  # cells: reading the window would be a large part of its time
-_LONG_OVERLAP = 8
-_LEAST_MEAN = 1 << 18  # cells
+_FEWEST_LANES = 8  # with fewer channels, those loops are scalar
+_LEAST_MEAN, _LEAST_GLOBAL, _SMALL_PLANE = 1 << 18, 1 << 15, 128  # cells
 
 
 def rule_for(name: str) -> Callable[[Tensor, Sequence[Any], dict[str, Any]], bool]:
     """Whether PyTorch keeps a call of this function. The arguments may be wrong in any way."""
     family, rank = name[:-2], int(name[-2])
-    if family == "lp_pool":  # its own takes seven operators
-        return lambda *_: False
+    if family == "lp_pool":
+        return functools.partial(_keeps_norm, rule_for(f"avg_pool{rank}d"))
     if family == "fractional_max_pool":
         return lambda x, *_: LEAVES_CALLS and x.numel() < _TAPS_WITH_PLANNING // 2
     decide, unpools = functools.partial(_is_theirs, family, rank), family == "max_unpool"
@@ -53,6 +53,15 @@ def rule_for(name: str) -> Callable[[Tensor, Sequence[Any], dict[str, Any]], boo
     return is_theirs
 
 
+def _keeps_norm(
+    keeps_average: Callable[..., bool], x: Tensor, args: Sequence[Any], kwargs: dict[str, Any]
+) -> bool:
+    """Its own takes seven operators, and so does ours with a gradient. Releases differ at inf."""
+    p = args[1] if len(args) > 1 else kwargs.get("norm_type")
+    finite = isinstance(p, int | float) and abs(p) < math.inf
+    return finite and x.requires_grad and is_grad_enabled() and keeps_average(x, args[1:4], kwargs)
+
+
 def _is_theirs(
     family: str,
     rank: int,
@@ -72,15 +81,13 @@ def _is_theirs(
     count = math.prod(shape[:-rank]) * per_plane
     channels = strides[-1] if len(shape) == rank + 2 and strides[1] == 1 else 1
     taps, least = max(cells, count) if adapts else count, _TAPS_WITH_GRADIENT if learns else _TAPS
-    if family == "adaptive_avg_pool" and per_plane == 1 and not learns and dtype not in HALVES:
-        return cells < 4 * _LEAST_MEAN  # that is a sum, which waits for memory as ours does
-    if channels <= 1 or (rank == 3 and family != "max_pool"):  # those gain little from channels
+    if family == "adaptive_avg_pool" and per_plane == 1 and dtype not in HALVES:
+        # That is a sum, which over large planes waits for memory as ours does.
+        streams = channels <= 1 and not learns and math.prod(shape[-rank:]) > _SMALL_PLANE
+        return cells < (4 * _LEAST_MEAN if streams else _LEAST_GLOBAL)
+    if channels < _FEWEST_LANES or (rank == 3 and family != "max_pool"):  # those gain little from channels
         # Adaptive windows cost it more to start than to read.
         return (cells / 10 + 4 * count if adapts and learns else taps) < least
-    if family == "adaptive_max_pool" and learns:
-        return True  # its search for indices is the quicker
-    if rank == 1 and (learns or family != "max_pool") and taps < _LONG_OVERLAP * cells:
-        return True  # ours would transpose the signal
     lanes = _LANES_WITH_GRADIENT if learns else _LANES_OF_MAXIMA if family == "max_pool" else _LANES
     return taps < least * min(channels, lanes)
 

@@ -89,12 +89,14 @@ class Pass(Generic[_Stage]):
         lanes, cut = self.stage.pixels, self.tile.sizes.tiling.tiles[-1]
         if isinstance(length, Value) and isinstance(cut, int) and not self.tile.row.form.pooled:
             length = cut // LEAST_SHARE
+        kinds = self.tile.reducer.kinds
         dense = all(element.dense for element in self.tile.recipe.elements)
-        if isinstance(length, int) and dense and len(self.tile.reducer.kinds) == 1 and lanes > 1:
-            native = self.tile.code.machine.vector_bits // self.tile.reducer.kinds[0].bits
-            return widest_cover(
-                length, lanes, min(length, native * (vectors or self.tile.tuning.chains))
-            )
+        keyed = self.tile.recipe.arithmetic.key is not None and not vectors
+        if isinstance(length, int) and dense and lanes > 1 and (keyed or len(kinds) == 1):
+            most = self.tile.code.machine.vector_bits // kinds[0].bits
+            most *= vectors or self.tile.tuning.chains
+            whole = keyed and lanes < length <= most  # a second pass would wait for its own chain
+            return length if whole else widest_cover(length, lanes, min(length, most))
         return self.stage.wide or lanes
 
     def _window_bytes(self) -> int:
