@@ -157,6 +157,7 @@ def test_a_rewrite_sees_every_write(write):
         ((1, 64, 14, 14), (2,), False, True, False),
         ((1, 64, 40, 40), ([2, 2],), True, False, True),
         ((1, 64, 40, 40), (2,), False, True, True),
+        ((1, 3, 40, 40), (2,), True, False, True),
     ],
 )
 def test_small_calls_are_pytorchs(shape, window, last, learns, ours, launched, usual_sizes):
@@ -164,6 +165,40 @@ def test_small_calls_are_pytorchs(shape, window, last, learns, ours, launched, u
     x.requires_grad_(learns)
     assert_close(pt.functional.max_pool2d(x, *window), F.max_pool2d(x, *window))
     assert bool(launched) == ours
+
+
+@pytest.mark.parametrize("route", ["accelerate", "accelerated", "backend"])
+@pytest.mark.parametrize("learns", [False, True])
+@pytest.mark.parametrize(
+    "pool",
+    [
+        nn.AvgPool1d(3, 2),
+        nn.MaxPool1d(3, 2),
+        nn.MaxPool1d(2, return_indices=True),
+        nn.AdaptiveAvgPool1d(5),
+        nn.AdaptiveMaxPool1d(5),
+        nn.LPPool1d(2, 3),
+    ],
+    ids=str,
+)
+def test_transposed_signals_lie_as_pytorchs(route, learns, pool, launched):
+    def results(model, x):
+        ys = y if isinstance(y := model(x), tuple) else (y,)
+        grads = torch.autograd.grad(ys[0], x, torch.ones_like(ys[0]).cumsum(1)) if learns else ()
+        return [(tensor, tensor.stride()) for tensor in (*ys, *grads)]
+
+    ours = ROUTES[route](copy.deepcopy(pool))
+    for x in (torch.randn(2, 30, 9).mT, torch.randn(2, 60, 12)[:, ::2, :9].mT):
+        assert_close(results(ours, x.requires_grad_(learns)), results(pool, x))
+    assert launched
+
+
+def test_a_small_norm_with_a_gradient_is_pytorchs_unless_p_is_infinite(launched, usual_sizes):
+    x = torch.randn(1, 4, 8, 8, requires_grad=True)
+    assert_close(pt.functional.lp_pool2d(x, 2, 2), F.lp_pool2d(x, 2, 2))
+    assert not launched
+    largest = pt.functional.lp_pool2d(x, norm_type=torch.inf, kernel_size=2)
+    assert_close(largest, F.max_pool2d(x.abs(), 2))
 
 
 def test_what_pytorch_lacks_is_ours_at_any_size(usual_sizes):

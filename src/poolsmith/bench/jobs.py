@@ -4,6 +4,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,6 +22,7 @@ from poolsmith.core.pool import Windowed
 _CHECKED_TAPS = 1 << 18  # in each of three places: the reference would take hours over a whole job
 _SLOW_SECONDS = 0.1  # a peer that takes longer is timed by two calls, outside the race
 _MOST_BEHIND = 4  # and so is one that takes this many times as long as another
+_CLOSE = 2  # a busy machine could decide a race that is closer, so it gets more rounds
 
 COLUMNS = (
     Column("name", "job"),
@@ -110,6 +112,11 @@ def measured(name: str, job: Job, settings: Settings) -> dict[str, Any]:
     raced = {peer: job.peers[peer] for peer, seconds in first_times.items() if seconds < slow}
     floor = Floor(*job.traffic, settings.threads)
     times = race({**raced, "poolsmith": job.ours, "floor": floor.fastest()}, settings.effort)
+    best = min((times[peer] for peer in raced), default=math.inf)
+    if 1 / _CLOSE < best / times["poolsmith"] < _CLOSE:
+        effort = replace(settings.effort, rounds=3 * settings.effort.rounds, warm_up=0)
+        again = race({**raced, "poolsmith": job.ours}, effort)
+        times |= {name: min(seconds, times[name]) for name, seconds in again.items()}
     row: dict[str, Any] = {
         "name": name,
         "ours": times["poolsmith"],

@@ -108,3 +108,17 @@ def test_a_maximum_has_the_sign_of_the_zero_at_its_index(text):
     x = np.random.default_rng(0).choice(np.float32([0.0, -0.0, -1, -1, -1]), (37, 41))
     values, indices = ps.parse(text)(x, return_indices=True)
     assert values.tobytes() == x.ravel()[indices].tobytes()
+
+
+@pytest.mark.parametrize(
+    ("dtype", "kernel"), [("uint16", 63), ("int16", 127), ("int32", 1001), ("int64", 7)]
+)
+def test_the_inverse_of_an_odd_count_rounds_as_a_division(dtype, kernel, vary):
+    """The largest totals that take it, on either side of each tie."""
+    vary(5)
+    most = min(np.iinfo(dtype).max, 2**48) - 1
+    bases = np.concatenate([most - np.arange(500), np.arange(500) - most * (dtype[0] == "i")])
+    for ones in (kernel // 2, kernel // 2 + 1):
+        x = (bases[:, None] + (np.arange(kernel) < ones)).astype(dtype)
+        means = ps.avg_pool(np.concatenate([x.T, x.T]), kernel, 1, axis=0)
+        np.testing.assert_array_equal(means, np.tile(bases + (2 * ones > kernel), (kernel + 1, 1)))

@@ -42,7 +42,9 @@ def is_channels_last(x: Tensor, rank: int) -> bool:
         return False
     if rank == 1:  # it pools a signal as an image of one row
         batch, channel, step = x.stride()
-        return channel > 0 and channel * x.shape[1] <= step != channel and step * x.shape[2] <= batch
+        return (
+            channel > 0 and channel * x.shape[1] <= step != channel and step * x.shape[2] <= batch
+        )
     return suggest_memory_format(x) != torch.contiguous_format
 
 

@@ -85,7 +85,9 @@ def _is_theirs(
         # That is a sum, which over large planes waits for memory as ours does.
         streams = channels <= 1 and not learns and math.prod(shape[-rank:]) > _SMALL_PLANE
         return cells < (4 * _LEAST_MEAN if streams else _LEAST_GLOBAL)
-    if channels < _FEWEST_LANES or (rank == 3 and family != "max_pool"):  # those gain little from channels
+    if channels < _FEWEST_LANES or (
+        rank == 3 and family != "max_pool"
+    ):  # those gain little from channels
         # Adaptive windows cost it more to start than to read.
         return (cells / 10 + 4 * count if adapts and learns else taps) < least
     lanes = _LANES_WITH_GRADIENT if learns else _LANES_OF_MAXIMA if family == "max_pool" else _LANES

@@ -152,8 +152,8 @@ class _Piece:
 
     def _stage_row(self, at: Sequence[Int], start: Int, stop: Int, faults: State) -> State:
         code, lanes, count = self._code, self._lanes, self._extents[-1].outputs
-        blank = (code.value(0, self._kind, lanes), code.value(-1, self._tap, lanes))
-        blank, step = blank[: 1 + len(faults)], self._step
+        fields = code.value(0, self._kind, lanes), code.value(-1, self._tap, lanes)
+        blank, step = fields[: 1 + len(faults)], self._step
         row, taps = self._plane, math.prod(axis.kernel for axis in self._axes)
         for output, extent in zip(at, self._extents, strict=False):
             row = row * extent.outputs + output

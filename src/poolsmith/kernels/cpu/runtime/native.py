@@ -166,8 +166,9 @@ def _arguments(code: Code, count: int) -> list[Value]:
 
 def _new_job(code: Code, table: Value, scratch: Value, stop: Value) -> Value:
     job = code.stack(_JOB_WORDS)
-    for offset, word in {TABLE: table, SCRATCH: scratch, STOP: stop, STATUS: 0}.items():
+    for offset, word in {TABLE: table, SCRATCH: scratch, STOP: stop}.items():
         code.store(job + offset, word)
+    code.store(job + STATUS, 0)
     return job
 
 
@@ -211,7 +212,8 @@ def _emit_tasks(code: Code) -> None:
 
     def together() -> None:
         code.store(job + CHUNK, larger((stop - first) // (threads * _CLAIMS_PER_STRETCH), 1))
-        fields = {_ARRIVED: 0, _CALLERS_JOB: job, _FIRST: first, _STRETCHES: stretches}
+        code.store(shared + _ARRIVED, 0)
+        fields = {_CALLERS_JOB: job, _FIRST: first, _STRETCHES: stretches}
         for offset, word in fields.items():
             code.store(shared + offset, word)
         _call(code, "fegetenv", shared + _FLOAT_MODE)

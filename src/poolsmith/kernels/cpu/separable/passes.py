@@ -99,14 +99,14 @@ class Pass(Generic[_Stage]):
             return length if whole else widest_cover(length, lanes, min(length, most))
         return self.stage.wide or lanes
 
-    def _window_bytes(self) -> int:
-        """How far a window reaches in the input, where that is known."""
-        extents = (self.tile.axes[number].extent for number in self.outer[:1])
-        reach = sum(
-            abs((e.stop - e.start) // e.scale * e.strides[0]) for e in extents if self.tile.ahead
-        )
-        assert isinstance(reach, int)
-        return reach
+    def _is_window_near(self) -> bool:
+        """Whether a window lies within the distance of a prefetch."""
+        if not (self.outer and self.tile.ahead):
+            return True
+        extent = self.tile.axes[self.outer[0]].extent
+        reach = (extent.stop - extent.start) // extent.scale * extent.strides[0]
+        assert isinstance(reach, int)  # only a specialised kernel prefetches
+        return abs(reach) <= abs(self.tile.ahead)
 
     def _inner_reader(self, at: Sequence[Int]) -> RowReader:
         tile, readers = self.tile, []
@@ -135,7 +135,7 @@ class Pass(Generic[_Stage]):
         tile, reducer = self.tile, self.tile.reducer
         windows = [(number, tile.axes[number].window(at[number])) for number in self.outer]
         # A pass that leaps about in a large window would ask for lines that it reads much later.
-        prefetches = (whole_rows and len(windows) == 1) or self._window_bytes() <= tile.ahead
+        prefetches = (whole_rows and len(windows) == 1) or self._is_window_near()
 
         def merged(
             row: Sequence[Int], depth: int, places: Sequence[Int], lanes: int, count: "Int | None"

@@ -91,7 +91,7 @@ def plan(
         struct.unpack("q", struct.pack("d", rounding.ratio))[0],
         dims[-1].cells,
         ones,
-        caches.prefetch_distance(nbytes[0]) // (tuning.streams if crowded else 1),
+        _onwards(dims, caches.prefetch_distance(nbytes[0]) // (tuning.streams if crowded else 1)),
         int(interleaved),
     )
     scratch = tiling.capacity * size + stages[-1].table_bytes(tiling.tiles[-1])
@@ -179,6 +179,12 @@ def _fixed_windows(dim: Dim, tuning: Tuning) -> Sliding | None:
         return None
     dwarfs = windows.span > max(4 * dim.size, tuning.most_taps)
     return windows if is_built_in(windows, tuning) and not dwarfs else None
+
+
+def _onwards(dims: Sequence[Dim], distance: int) -> int:
+    """Negative where the cells that far on in the order of reading lie earlier in memory."""
+    reaching = (dim.strides[0] for dim in dims[::-1] if abs(dim.strides[0]) * dim.size > distance)
+    return -distance if next(reaching, 0) < 0 else distance
 
 
 def _overlap(dims: Sequence[Dim]) -> int:
