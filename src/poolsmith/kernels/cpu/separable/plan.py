@@ -78,7 +78,10 @@ def plan(
     stages = fitted(stages, forms, extents[-1], tiling.tiles[-1], traits, elements, machine)
 
     # Several streams at once must each ask for less, or they crowd the cache's first level.
-    crowded = interleaved or (stages[0].reads_bands and nbytes[0] <= caches.last)
+    crowded = interleaved or (
+        caches.second < nbytes[0] <= caches.last
+        and stages[0].streams(dims, forms) >= tuning.streams
+    )
     rounding = pool.rounding
     sizes = KernelSizes(
         extents,

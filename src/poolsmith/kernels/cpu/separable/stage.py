@@ -3,6 +3,7 @@
 A stage reduces some of a tile's dimensions: *down* the rows, lane by lane, or *along* the row.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, ClassVar, NamedTuple, Self
@@ -10,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 from poolsmith.core.windows import ceil_div
 from poolsmith.kernels.cpu.separable.dimensions import Dim
 from poolsmith.kernels.cpu.separable.sizes import Extent, Form
-from poolsmith.kernels.cpu.tuning import Tuning
+from poolsmith.kernels.cpu.tuning import PAGE, Tuning
 
 SLACK = 256
 """Accumulators after each buffer, for vectors that run over its end."""
@@ -127,10 +128,10 @@ class Stage:
         """Whether it cannot read the input itself."""
         return False
 
-    @property
-    def reads_bands(self) -> bool:
-        """Whether it moves along several rows of pixels at once, with channels in its vectors."""
-        return False
+    def streams(self, dims: Sequence[Dim], forms: Sequence[Form]) -> int:
+        """How many rows it reads at once that lie far apart."""
+        far = (n for n in self.dims if forms[n].kernel and abs(dims[n].strides[0]) > PAGE // 2)
+        return math.prod(dims[n].cells for n in far)
 
     def reads_whole_pixels(self, traits: Traits) -> bool:
         """Whether each of its loads starts and ends with a pixel, as a mirrored row needs."""

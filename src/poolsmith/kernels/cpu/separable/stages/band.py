@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 from poolsmith.core.windows import ceil_div
 from poolsmith.kernels.codegen.code import State
 from poolsmith.kernels.codegen.vector import Int, Predicate, every, known, larger, select, smaller
+from poolsmith.kernels.cpu.separable.dimensions import Dim
 from poolsmith.kernels.cpu.separable.passes import Pass
 from poolsmith.kernels.cpu.separable.rows import Input
 from poolsmith.kernels.cpu.separable.sizes import Form
@@ -55,6 +56,10 @@ class Banded(Stage):
             sharing = ceil_div(last.kernel, last.stride) if dear else last.kernel // last.stride
             band = power_of_two(min(sharing, tallest, tuning.tallest_band))
         return replace(self, dims=(*fused, *self.dims), band=band)
+
+    def streams(self, dims: Sequence[Dim], forms: Sequence[Form]) -> int:
+        rows = super().streams(dims, forms)
+        return rows + self.band - 1 if rows > 1 else 1
 
     def whole_bands(self, outputs: int) -> int:
         return ceil_div(outputs, self.band) * self.band
@@ -211,8 +216,10 @@ class Band:
             nearest = larger(nearest, axis.cells.start)
         start, taps = axis.start(output), []
         fresh = range(max(form.kernel - form.stride, 0), form.kernel + (rows - 1) * form.stride)
-        # Prefetches run best in address order, so where it can, one row makes them for all.
-        adjoin = self._rows_adjoin(number)
+        # Prefetches run best in address order, so one of a few short rows makes them for all.
+        adjoin = self._rows_adjoin(number) and (
+            len(fresh) * axis.extent.strides[0] <= self._step.tile.tuning.cached_bytes
+        )
         for tap in range(fresh.stop):
             cell = tap * form.dilation
             prefetches = len(fresh) * (tap == fresh.start) if adjoin else int(tap in fresh)

@@ -27,6 +27,9 @@ class DownPivot(Pivoted):
     def windows_in_group(self, kernel: Any, pace: Any) -> Any:
         return (kernel - 1) // pace + 1
 
+    def streams(self, dims: Sequence[Dim], forms: Sequence[Form]) -> int:
+        return 1
+
     def reads_whole_pixels(self, traits: Traits) -> bool:
         return traits.pixel <= traits.tuning.most_channels  # with more, `kept` could be too little
 

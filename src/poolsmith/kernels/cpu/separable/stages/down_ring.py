@@ -90,10 +90,6 @@ class DownRing(Banded):
             widest_cover(room.tile, lanes, most) if most > lanes else power_of_two(most)
         )
 
-    @property
-    def reads_bands(self) -> bool:
-        return self.band > 1
-
     def least_outputs(self, number: int, draft: TileDraft, least: int) -> int:
         moving = self._moving(draft.forms)
         if number in moving[-2:-1]:
