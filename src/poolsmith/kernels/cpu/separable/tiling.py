@@ -47,8 +47,9 @@ class Tiler:
     def tiling(self) -> Tiling[int]:
         stages, tuning, row = self._stages, self._tuning, len(self._tiles) - 1
         alone, room = len(stages) == 1, tuning.cached_bytes // self._size
-        if alone and row in stages[0].dims:
-            room = min(tuning.tile_cells, tuning.ring_bytes // self._size)
+        if alone:  # its ring then shares the cache with no other partial results
+            pooled = row in stages[0].dims
+            room = min(tuning.tile_cells, tuning.ring_bytes // self._size) if pooled else 2 * room
         ring = stages[-1].ring_rows(self._draft.forms) * self._tiles[row] * self._pixel
         if ring > room:
             self._cut(row, ring / room)
