@@ -193,6 +193,16 @@ def test_transposed_signals_lie_as_pytorchs(route, learns, pool, launched):
     assert launched
 
 
+@pytest.mark.parametrize("pool", [F.avg_pool1d, F.max_pool1d])
+def test_a_folded_pad_still_makes_a_signal_contiguous(pool, launched):
+    def padded(x):
+        return pool(F.pad(x.mT.relu(), (1, 1)), 3, 1).view(2, -1)
+
+    x = torch.randn(2, 30, 9)
+    assert_close(step(ROUTES["backend"](padded), x), step(padded, x))
+    assert launched
+
+
 def test_a_small_norm_with_a_gradient_is_pytorchs_unless_p_is_infinite(launched, usual_sizes):
     x = torch.randn(1, 4, 8, 8, requires_grad=True)
     assert_close(pt.functional.lp_pool2d(x, 2, 2), F.lp_pool2d(x, 2, 2))

@@ -1,16 +1,21 @@
 """The numerical rules, at the values where they could break."""
 
+from dataclasses import replace
 from fractions import Fraction
 from itertools import pairwise
+from typing import get_args
 
 import numpy as np
 import pytest
 
 import poolsmith as ps
+from poolsmith.api.operator import describe
+from poolsmith.core.dtypes import finite_range
+from poolsmith.core.quant import Rounding, Ties
 from poolsmith.kernels.codegen import numerics
 from poolsmith.kernels.codegen.vector import F64, I64, I128, U64
 from poolsmith.kernels.cpu.backward import elementwise
-from tests.kernels.cases import BFLOAT16, INTEGERS
+from tests.kernels.cases import BFLOAT16, INTEGERS, assert_matches_reference, pick
 
 
 @pytest.mark.parametrize("dtype", [np.dtype("float16"), BFLOAT16])
@@ -122,3 +127,18 @@ def test_the_inverse_of_an_odd_count_rounds_as_a_division(dtype, kernel, vary):
         x = (bases[:, None] + (np.arange(kernel) < ones)).astype(dtype)
         means = ps.avg_pool(np.concatenate([x.T, x.T]), kernel, 1, axis=0)
         np.testing.assert_array_equal(means, np.tile(bases + (2 * ones > kernel), (kernel + 1, 1)))
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("dtype", ["int64", "uint64"])
+def test_large_64_bit_totals_round_and_saturate_exactly(dtype, seed, vary):
+    vary(seed)
+    rng, (low, high) = np.random.default_rng(seed), finite_range(np.dtype(dtype))
+    taps, ties = pick(rng, 2, 3, 4, 10, 1000, 2**17), get_args(Ties)[seed % 6]
+    edges = [low, high - 1, 0, *(n // taps for n in (low, high)), -(2**32), 2**32 - 1, 2**51, -1]
+    edges += (rng.integers(low, high, 23, dtype) >> rng.integers(0, 40, 23, dtype)).tolist()
+    x = np.tile(np.array([max(n, low) for n in edges], dtype), (taps, 1))
+    x[: taps // 2 + pick(rng, 0, 0, 1)] += 1
+    for text in (f"avg_pool({taps}, axis=0)", f"sum_pool({taps}, axis=0)"):
+        pool = replace(describe(ps.parse(text), x.shape, dtype), rounding=Rounding(ties))
+        assert_matches_reference(pool, [x], True)

@@ -10,7 +10,7 @@ from poolsmith.core.pool import Pool
 from poolsmith.core.quant import Inverse, Rounding, Ties
 from poolsmith.core.reductions import JOINT, LARGER, SMALLER, SUM, Mean, Missing, Norm, Reduction
 from poolsmith.kernels.codegen.elements import Element
-from poolsmith.kernels.codegen.halves import MOST_CELLS, Halves
+from poolsmith.kernels.codegen.halves import MOST_TAPS, Halves
 from poolsmith.kernels.codegen.numerics import SHORT_TOTALS, is_small_integer
 from poolsmith.kernels.codegen.vector import F32, F64, I16, I32, I64, I128, Kind
 
@@ -59,8 +59,6 @@ class Arithmetic(NamedTuple):
     """Whether the partial result is stored as it is."""
     is_small: bool = False
     """Whether a float as wide as the total holds it, with two bits to spare."""
-    wide: "Arithmetic | None" = None
-    """For `Halves`: how to finish a total that is not small."""
 
     @property
     def kinds(self) -> tuple[Kind, ...]:
@@ -207,14 +205,16 @@ def _exact_sum(pool: Pool, windows: WindowBounds) -> Arithmetic:
     return Arithmetic(pool.reduction, total, quotient, rescales=_rescales(pool), is_small=is_small)
 
 
-def in_halves(pool: Pool, chosen: Arithmetic, cells: int) -> Arithmetic:
+def in_halves(pool: Pool, chosen: Arithmetic) -> Arithmetic:
     """The same sum or mean of 64-bit integers in vectors, if nothing else is asked of it."""
     plain = pool.result_type == pool.dtype and pool.divisor is None and pool.limits is None
-    wide = chosen.total == I128 and pool.dtype.itemsize == 8 and cells <= MOST_CELLS
+    wide = chosen.total == I128 and pool.dtype.itemsize == 8
     if not (wide and plain and pool.rounding.is_plain) or chosen.tally or chosen.unfinished:
         return chosen
+    if math.prod(w.longest for w in pool.windows) > MOST_TAPS or not _is_between(pool):
+        return chosen
     halves = Halves(pool.dtype.kind == "i", pool.reduction)
-    return Arithmetic(halves, I64, chosen.quotient and F64, ties=chosen.ties, wide=chosen)
+    return Arithmetic(halves, I64, chosen.quotient and F64, ties=chosen.ties)
 
 
 def _tallied(pool: Pool, windows: WindowBounds, chosen: Arithmetic, totals: bool) -> Arithmetic:

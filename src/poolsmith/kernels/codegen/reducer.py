@@ -1,7 +1,7 @@
 """A reduction's algebra as generated code: lift a cell, merge partial results, finish a window."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
+from functools import reduce
 from itertools import cycle
 from typing import Any
 
@@ -227,8 +227,10 @@ class Reducer:
         divisor = divisors[0] if divisors else None
         if self.arithmetic.nans and not self._keeps_halves:
             return numerics.mirrored(total + self.arithmetic.nans)
-        if self.arithmetic.wide:
-            return self._from_halves(total, others[0], divisor)
+        if isinstance(self.reduction, halves.Halves):
+            if divisor is None:
+                return halves.saturated(total, others[0], self.reduction.signed)
+            return self._mean_of_halves(total, others[0], divisor)
         if quotient in (I16, I32):
             value, ties = total, self.arithmetic.ties
             if divisors and quotient == I16:
@@ -300,33 +302,21 @@ class Reducer:
         clamped: Value = clamp(rounded, low, high)
         return clamped
 
-    def _from_halves(self, wrapped: Value, upper: Value, divisor: "Value | None") -> Value:
-        code, large = self.code, halves.is_large(upper)
+    def _mean_of_halves(self, wrapped: Value, upper: Value, divisor: Value) -> Value:
+        ties, odd, large = self.arithmetic.ties, divisor.odd_number, halves.is_large(upper)
+
+        def quotient(total: Value) -> Value:
+            real = total * (1 / odd) if odd and ties != "truncate" else total / divisor
+            return numerics.round_to_integer(real, ties, I64)
+
+        def in_two_digits() -> State:
+            first, rest = halves.long_division(wrapped, upper, divisor)
+            return (first + quotient(rest),)
 
         def small() -> State:
-            if divisor is None:
-                return (wrapped,)
-            total, odd = numerics.small_as_float(wrapped), divisor.odd_number
-            rounds = self.arithmetic.ties != "truncate"
-            mean = total * (1 / odd) if odd and rounds else total / divisor
-            return (numerics.round_to_integer(mean, self.arithmetic.ties, I64),)
+            return (quotient(numerics.small_as_float(wrapped)),)
 
-        def lane_by_lane() -> State:
-            count = code.value(1 if divisor is None else divisor, F64, wrapped.lanes)
-            lanes = ([v.pick([n]) for v in (wrapped, upper, count)] for n in range(wrapped.lanes))
-            routine = code.address_of(self._wide_routine)
-            return (join([code.call(routine, *(v.cast(I64) for v in lane)) for lane in lanes]),)
-
-        return code.branch(large.any() if large.lanes > 1 else large, lane_by_lane, small, False)[0]
-
-    @cached_property
-    def _wide_routine(self) -> Code:
-        assert self.arithmetic.wide is not None
-        code = self.code.routine(3)
-        (wrapped, upper, count), wide = code.arguments, Reducer(code, self.arithmetic.wide)
-        divisors = wide.divisor([count]) if self.arithmetic.quotient else ()
-        code.finish(wide.finish((halves.total(wrapped, upper),), divisors, I64).cast(I64))
-        return code
+        return self.code.branch(large.any() if large.lanes > 1 else large, in_two_digits, small)[0]
 
     def _wide_mean(self, total: Value, divisor: "Value | None") -> Value:
         total = total.cast(I128)

@@ -16,6 +16,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from poolsmith.torch._compile import captured
 from poolsmith.torch._compile.captured import PoolCall, example
+from poolsmith.torch._compile.layouts import keep_layout
 from poolsmith.torch._private import suggest_memory_format
 
 
@@ -77,6 +78,7 @@ def fold_pads(graph: Graph) -> Iterator[str]:
             pad.append(call.node)
             call.change(pad.all_input_nodes[0], **keywords)
             graph.erase_node(pad)
+            keep_layout(call.node)  # padding a signal makes it contiguous
             yield "a pad folded into its pool"
 
 

@@ -85,6 +85,8 @@ def _is_theirs(
         # That is a sum, which over large planes waits for memory as ours does.
         streams = channels <= 1 and not learns and math.prod(shape[-rank:]) > _SMALL_PLANE
         return cells < (4 * _LEAST_MEAN if streams else _LEAST_GLOBAL)
+    if (family, rank, learns) == ("max_pool", 1, False) and strides[-1] == 1:
+        return taps < least * _FEWEST_LANES  # it has vectors along a signal
     if channels < _FEWEST_LANES or (
         rank == 3 and family != "max_pool"
     ):  # those gain little from channels

@@ -53,7 +53,7 @@ def plan(
     dims, pixel = dimensions(pool, layouts, scales is not None, tuning, borders)
     forms, divisor = _forms(pool, dims, tuning)
     bounds = _bounds(dims, forms)
-    arithmetic = in_halves(pool, arithmetic_for(pool, bounds, totals=totals), bounds.cells)
+    arithmetic = in_halves(pool, arithmetic_for(pool, bounds, totals=totals))
     dense = is_dense(dims[-1], pixel.size, tuple([layout.dtype.itemsize for layout in layouts]))
     mirror = dims[-1].size > 1 and mirror_of(
         layouts[0].dtype.itemsize, dims[-1].strides[0], pixel.size, pixel.strides[0]
