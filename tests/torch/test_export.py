@@ -198,6 +198,12 @@ def test_what_cannot_be_exact_is_refused(pool, reason, dynamo):
         export(exportable(Calls(pool)), torch.randn(1, 2, 12, 12), dynamo, dynamic=[2, 3])
 
 
+def test_the_exporters_fallback_to_strict_capture_writes_no_wrong_pool():
+    model = Calls(nn.AvgPool2d(2, divisor_override=3), lambda x: F.avg_pool2d(x, x.size(-1) // 2))
+    with pytest.raises(torch.onnx.OnnxExporterError, match="computed from a dynamic size"):
+        export(exportable(model), torch.randn(1, 2, 12, 12), True, dynamic=[2, 3])
+
+
 @pytest.mark.parametrize(
     ("dynamo", "opset"), [(True, 18), pytest.param(True, 22, marks=slow), (False, 11)]
 )

@@ -45,9 +45,9 @@ def _left_to_pytorch(sample):
 
 
 def test_the_databases_cover_every_function():
-    # Lp pooling has samples only as a module.
+    # Lp pooling has samples only as a module, and pools of boxes are torchvision's.
     missing = set(functional.__all__) - {op.name.split(".")[-1] for op in OPS}
-    assert missing == {"lp_pool1d", "lp_pool2d", "lp_pool3d"}
+    assert missing == {"lp_pool1d", "lp_pool2d", "lp_pool3d", "roi_align", "roi_pool"}
     assert {"LPPool1d", "LPPool2d", "LPPool3d"} <= {m.module_cls.__name__ for m in MODULES}
 
 

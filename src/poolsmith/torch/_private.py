@@ -127,8 +127,14 @@ def compile_backend() -> str:
         return ""
 
 
+def is_in_onnx_export() -> bool:
+    """PyTorch's own is always false under the strict capture that its exporter falls back on."""
+    return torch.onnx.is_in_onnx_export()
+
+
 # What `torch.compiler.assume_constant_result` does, less its import of the compiler.
-compile_backend._dynamo_marked_constant = True  # type: ignore[attr-defined]
+for _function in (compile_backend, is_in_onnx_export):
+    vars(_function)["_dynamo_marked_constant"] = True
 
 
 def script_as(function: Any, builtin: Any) -> None:

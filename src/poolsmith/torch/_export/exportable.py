@@ -16,6 +16,7 @@ from poolsmith.core.errors import NoExactAnswerError
 from poolsmith.torch import functional
 from poolsmith.torch._accelerate import CallOnLoad, check_model
 from poolsmith.torch._interception import Intercepting, each
+from poolsmith.torch._private import is_in_onnx_export
 
 _Model = TypeVar("_Model", bound=Module)
 
@@ -45,7 +46,7 @@ class _ExportableForward(functools.partial[Any]):
 
 
 def call_for_export(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if not torch.onnx.is_in_onnx_export():  # `torch.export` alone gets PyTorch's own operators
+    if not is_in_onnx_export():  # `torch.export` alone gets PyTorch's own operators
         return forward(*args, **kwargs)
     with Intercepting(_exported):
         return forward(*args, **kwargs)
