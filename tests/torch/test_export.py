@@ -86,7 +86,7 @@ def test_images_at_a_fixed_size(dynamo):
         nn.AdaptiveAvgPool2d((13, 1)),
         nn.AdaptiveAvgPool2d((11, 10)),
         nn.LPPool2d(2, 3, 2, ceil_mode=True),
-        nn.LPPool2d(math.inf, 2),
+        accelerate(nn.LPPool2d(math.inf, 2)),  # PyTorch 2.11 gives ones
         lambda x: F.lp_pool2d(x, 1, 2),
         lambda x: F.avg_pool2d(x, x.size()[2:]),
         lambda x: F.adaptive_max_pool2d(x[0], 3),

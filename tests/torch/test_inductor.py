@@ -49,6 +49,7 @@ def handed(monkeypatch):
 def test_an_accelerated_model_hands_inductor_the_plain_graph(handed):
     model, x = build("four-blocks")
     for prepare in (lambda model: model, accelerate):
+        torch.compiler.reset()
         torch.compile(prepare(model), fullgraph=True)(x[..., :16, :16])
     plain, accelerated = handed
     assert accelerated == plain

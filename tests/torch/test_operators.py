@@ -157,7 +157,8 @@ def test_compiles_to_one_graph_with_our_operators(dynamic, launched):
     for size in [(12, 15), (17, 21)][: 1 + dynamic]:
         x = torch.randn(2, 3, *size, requires_grad=True)
         launched.clear()
-        with torch.compiler.set_stance("default" if size[0] == 12 else "fail_on_recompile"):
+        compiles = size[0] == 12 or torch.__version__ < "2.13"  # whose pools guard on a parity
+        with torch.compiler.set_stance("default" if compiles else "fail_on_recompile"):
             found, wanted = compiled(functional, x), network(F, x)
         assert len(launched) == 7
         assert_close(found, wanted)

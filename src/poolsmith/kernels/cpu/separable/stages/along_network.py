@@ -53,7 +53,9 @@ class AlongNetwork(Banded):
         vectors = ceil_div(pixels * traits.pixel, traits.lanes) * traits.fields
         carried = max(len(levels.carried(pixels)), 1) * vectors
         has_rival = form.stride == form.dilation == 1 and form.kernel >= tuning.shortest_scan
-        if carried > traits.registers - has_rival * (tuning.network_spare_registers - 1):
+        # The other stages waste a quarter of their lanes on three channels, which is worth spills.
+        room = traits.registers * 3 // 2 if traits.pixel == 3 else traits.registers
+        if carried > (traits.registers - tuning.network_spare_registers + 1 if has_rival else room):
             return None
         if has_rival and carried > tuning.most_carried * vectors:
             return None
