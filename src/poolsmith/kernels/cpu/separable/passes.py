@@ -99,14 +99,16 @@ class Pass(Generic[_Stage]):
             return length if whole else widest_cover(length, lanes, min(length, most))
         return self.stage.wide or lanes
 
-    def _is_window_near(self) -> bool:
-        """Whether a window lies within the distance of a prefetch."""
+    def _leaps_gain_by_prefetch(self) -> bool:
+        """If a window lies within the distance of one, or its plane comes from main memory."""
         if not (self.outer and self.tile.ahead):
             return True
         extent = self.tile.axes[self.outer[0]].extent
         reach = (extent.stop - extent.start) // extent.scale * extent.strides[0]
+        plane, cache = extent.size * extent.strides[0], self.tile.code.machine.caches.last
         assert isinstance(reach, int)  # only a specialised kernel prefetches
-        return abs(reach) <= abs(self.tile.ahead)
+        assert isinstance(plane, int)
+        return abs(reach) <= abs(self.tile.ahead) or abs(plane) > cache // 2
 
     def _inner_reader(self, at: Sequence[Int]) -> RowReader:
         tile, readers = self.tile, []
@@ -135,7 +137,7 @@ class Pass(Generic[_Stage]):
         tile, reducer = self.tile, self.tile.reducer
         windows = [(number, tile.axes[number].window(at[number])) for number in self.outer]
         # A pass that leaps about in a large window would ask for lines that it reads much later.
-        prefetches = (whole_rows and len(windows) == 1) or self._is_window_near()
+        prefetches = (whole_rows and len(windows) == 1) or self._leaps_gain_by_prefetch()
 
         def merged(
             row: Sequence[Int], depth: int, places: Sequence[Int], lanes: int, count: "Int | None"
