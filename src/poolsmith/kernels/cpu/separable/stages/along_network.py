@@ -62,7 +62,7 @@ class AlongNetwork(Banded):
         tallest = (traits.registers - tuning.network_spare_registers) // (carried + vectors)
         stage = cls((len(dims) - 1,), pixels, before=windows.before, reloads=loaded)
         # A band that shares its rows reads them in order, which beats a pivot's fewer merges.
-        if 2 * dims[-1].count >= 3 * pixels and not reloads:
+        if len(outer) == 1 and 2 * dims[-1].count >= 3 * pixels and not reloads:
             banded = stage.taking(outer, tallest, forms, traits, heavy=True)
             if banded.band > 1:
                 return banded
