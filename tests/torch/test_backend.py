@@ -289,7 +289,7 @@ def test_a_pad_that_folds_only_at_some_sizes_stays_at_a_dynamic_one(rewrites):
 
     for width in (8, 11):
         check(network, awkward((2, 3, 6, width)), train=False, dynamic=True)
-    assert set(rewrites()) == {"sent"}
+    assert rewrites() == {"sent": 1 if torch.__version__ >= "2.13" else 2}  # 2.11 recompiles
 
 
 def test_a_slope_that_changes_is_looked_at_again(rewrites):

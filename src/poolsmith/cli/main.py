@@ -1,6 +1,5 @@
 """The `poolsmith` command, and the one place where errors become exit statuses."""
 
-import atexit
 import gc
 import importlib
 import io
@@ -34,7 +33,6 @@ _COMMANDS = (
 # A batch system ends a job with SIGTERM, and a terminal that closes sends SIGHUP.
 _STOPS = [stop for stop in signal.Signals if stop.name in ("SIGINT", "SIGTERM", "SIGHUP")]
 _INTERRUPTED = 130
-_OBJECTS_OF_IMPORTS = 50_000
 
 
 def _show_version(wanted: bool) -> None:
@@ -98,10 +96,7 @@ def main(args: list[str] | None = None) -> None:
         sys.stdout.reconfigure(errors="backslashreplace")
     os.environ["DASK_ARRAY__QUERY_PLANNING"] = "False"  # the commands build their own graphs
     if args is None:
-        # What is imported lasts until this process ends, so it need not be searched.
-        gc.freeze()
-        gc.set_threshold(_OBJECTS_OF_IMPORTS)
-        atexit.register(gc.freeze)
+        gc.freeze()  # what is loaded lasts until this process ends, so it need not be searched
     try:
         with _stopping_tidily():
             app = _application(sys.argv[1:] if args is None else args)
